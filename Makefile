@@ -1,0 +1,39 @@
+# Every target does its own set-up. `make help` lists them.
+
+PYTHON ?= python3
+VENV := $(CURDIR)/.venv
+TOOLS := $(CURDIR)/.tools
+
+# The conda environment has a Python of its own, so it goes last. Its chosen/ folder links only
+# the tools that must win over older ones on PATH.
+RUN := PATH="$(VENV)/bin:$(TOOLS)/chosen:$$PATH:$(TOOLS)/bin"
+
+.DEFAULT_GOAL := help
+.PHONY: help setup tools demo test sim lint
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  make %-7s %s\n", $$1, $$2 }' Makefile
+
+setup: tools .venv/.installed ## Create .venv; fetch Verilator and Yosys unless PATH has recent ones
+
+demo: setup ## Run a pretrained language model through the simulated core
+	@$(RUN) qiattn demo
+
+test: setup ## Run every test, the cocotb testbenches included
+	$(RUN) pytest tests sim/tb $(ARGS)
+
+sim: setup ## Run the cocotb testbenches; WAVES=1 writes traces
+	$(RUN) pytest sim/tb $(ARGS)
+
+lint: .venv/.installed ## Check style, formatting and types
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+# No stamp: the check is instant, and what is on PATH can change between runs.
+tools:
+	@scripts/setup-tools.sh "$(TOOLS)"
+
+.venv/.installed: pyproject.toml constraints.txt
+	@scripts/setup-venv.sh "$(PYTHON)" "$(VENV)"
+	@touch $@

@@ -1,0 +1,21 @@
+#!/bin/sh
+# Usage: setup-venv.sh PYTHON FOLDER, from the checkout. Installs qiattn there for development.
+set -eu
+python=$1
+venv=$2
+
+fail() {
+    echo "$1" >&2
+    exit 1
+}
+
+if [ ! -x "$venv/bin/pip" ]; then
+    # The base install runs on 3.10, but transformers does not.
+    "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null ||
+        fail "Install Python 3.11 or later, or name one: make PYTHON=/path/to/python3"
+    "$python" -c 'import ensurepip, venv' 2>/dev/null ||
+        fail "Install Python's venv module (Debian, Ubuntu: apt install python3-venv)"
+    "$python" -m venv "$venv"
+fi
+echo "Installing qiattn and its Python packages into $venv"
+"$venv/bin/pip" install --constraint constraints.txt --editable '.[dev]'
