@@ -55,8 +55,9 @@ class Config:
         self._require("oracle", self.oracle in ORACLES, f"one of {', '.join(ORACLES)}")
         self._require("seed", _is(self.seed, Integral) and self.seed >= 0, "an integer, 0 or more")
         # Narrow numpy scalars would overflow in later arithmetic, and do not serialise.
-        for field in attrs.fields(Config):
-            object.__setattr__(self, field.name, type(field.default)(getattr(self, field.name)))
+        for name, value in attrs.asdict(self).items():
+            if isinstance(value, np.generic):
+                object.__setattr__(self, name, value.item())
 
     @classmethod
     def paper(cls, **changes: Any) -> "Config":
@@ -81,6 +82,12 @@ class Config:
     def _require(self, name: str, valid: bool, expected: str) -> None:
         if not valid:
             raise InputError(f"{name} must be {expected}, not {getattr(self, name)!r}")
+
+
+def check_config(config: object) -> None:
+    """Refuse anything but a :class:`Config`, such as a dict of settings or a ``dim``."""
+    if not isinstance(config, Config):
+        raise InputError(f"config must be a qiattn.Config, not {type(config).__name__}")
 
 
 def _is(value: object, kind: type) -> bool:

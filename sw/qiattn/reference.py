@@ -65,7 +65,8 @@ class _Rows:
         return np.where(self.live, 2 * mean - psi, 0.0)
 
     def output(self, psi: np.ndarray) -> np.ndarray:
-        return (1 - self.config.weight) * self.p + self.config.weight * _normalise(psi**2)
+        weight = self.config.weight
+        return np.asarray((1 - weight) * self.p + weight * _normalise(psi**2))
 
     def marked_sum(self, values: np.ndarray) -> np.ndarray:
         return _row_sum(values * self.marked)
