@@ -1,0 +1,78 @@
+"""A pretrained causal language model with its tokenizer, as the commands use one."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from qiattn.errors import InputError
+
+
+class Continuation(NamedTuple):
+    """Generated text, and how many tokens it has."""
+
+    text: str
+    tokens: int
+
+
+class LanguageModel:
+    """Loads a model in float32, by its name on the Hugging Face hub or from a folder."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        try:
+            self.model: Any = AutoModelForCausalLM.from_pretrained(
+                name, dtype=torch.float32, trust_remote_code=False
+            )
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            reason = str(error).strip().partition("\n")[0]
+            if name.startswith(("/", ".")) and not Path(name).is_dir():
+                reason = "there is no such folder"  # transformers would fault it as a hub name
+            raise InputError(f"cannot load the language model {name!r}: {reason}") from error
+
+    def encode(self, text: str, *, room: int = 0) -> torch.Tensor:
+        """The ``[1, tokens]`` ids of ``text``, which must leave ``room`` in the model's context."""
+        ids: torch.Tensor = self.tokenizer(text, return_tensors="pt", verbose=False).input_ids
+        tokens = ids.shape[1]
+        if tokens == 0:
+            raise InputError("the text is empty")
+        context = getattr(self.model.config, "max_position_embeddings", None)
+        if context is not None and tokens + room > context:
+            raise InputError(
+                f"{tokens} tokens of text and {room} new ones exceed the {context} "
+                f"that {self.name} takes"
+            )
+        return ids
+
+    @torch.no_grad()
+    def perplexity(self, text: str) -> float:
+        """Perplexity of ``text``, in one window."""
+        ids = self.encode(text)
+        logits = self.model(ids, use_cache=False).logits
+        return float(torch.nn.functional.cross_entropy(logits[0, :-1], ids[0, 1:]).exp())
+
+    def generate(
+        self, prompt: str, max_new_tokens: int, on_token: Callable[[], object] = lambda: None
+    ) -> Continuation:
+        """Continue ``prompt`` greedily, calling ``on_token`` as each token is chosen."""
+
+        def report(_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            on_token()
+            return scores
+
+        ids = self.encode(prompt, room=max_new_tokens)
+        output = self.model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=max_new_tokens,
+            do_sample=False,
+            num_beams=1,
+            pad_token_id=self.tokenizer.eos_token_id,
+            logits_processor=[report],
+        )[0]
+        # Decoded on its own, the first new token may lose the space in front of it.
+        whole, start = self.tokenizer.batch_decode([output, ids[0]], skip_special_tokens=True)
+        return Continuation(whole[len(start) :], len(output) - ids.shape[1])
