@@ -1,0 +1,74 @@
+"""``qiattn generate``: continue a prompt with QI-Attn switched on."""
+
+import json
+import time
+from contextlib import ExitStack
+from typing import Any
+
+import attrs
+import click
+
+from qiattn.backends import Backend, open_backend
+from qiattn.cli.options import config_options, json_option
+from qiattn.config import Config
+from qiattn.errors import InputError
+
+
+@click.command()
+@click.argument("model")
+@click.argument("prompt")
+@click.option("--backend", default="torch", help="Where attention rows go: torch, model or rtl.")
+@click.option("--lanes", type=int, help="Logits a cycle, for the model and rtl backends.")
+@click.option("--max-new-tokens", type=click.IntRange(min=1), default=32, help="Most tokens added.")
+@config_options
+@json_option
+def generate(
+    model: str,
+    prompt: str,
+    backend: str,
+    lanes: int | None,
+    max_new_tokens: int,
+    config: Config,
+    as_json: bool,
+) -> None:
+    """Continue PROMPT greedily with MODEL, a Hugging Face name or a folder."""
+    if backend == "torch" and lanes is not None:
+        raise InputError("the torch backend has no lanes: use --lanes with --backend model or rtl")
+    options = {} if lanes is None else {"lanes": lanes}
+    with ExitStack() as stack:
+        # Opened first, so that a wrong name or a missing tool shows before any download.
+        opened = (
+            None if backend == "torch" else stack.enter_context(open_backend(backend, **options))
+        )
+        outcome = _continue(model, prompt, max_new_tokens, config, opened or backend)
+        counters = attrs.asdict(opened.counters()) if opened else None
+
+    if as_json:
+        request = {"model": model, "backend": backend, "config": attrs.asdict(config)}
+        click.echo(json.dumps({**request, "prompt": prompt, **outcome, "counters": counters}))
+        return
+    click.echo(prompt + outcome["continuation"])
+    summary = f"{outcome['new_tokens']} tokens in {outcome['seconds']:.1f} s (measured)"
+    if counters:
+        summary += f", {counters['rows']:,} attention rows on the {backend} backend"
+    if counters and counters["cycles"]:
+        summary += f", {counters['cycles']:,} cycles (simulated)"
+    click.echo(summary, err=True)
+
+
+def _continue(
+    name: str, prompt: str, max_new_tokens: int, config: Config, backend: str | Backend
+) -> dict[str, Any]:
+    from tqdm import tqdm
+
+    from qiattn.torch.language_model import LanguageModel
+    from qiattn.torch.switch import enabled
+
+    language_model = LanguageModel(name)
+    with (
+        enabled(language_model.model, config, backend),
+        tqdm(total=max_new_tokens, unit="token", leave=False, disable=None) as bar,
+    ):
+        start = time.perf_counter()
+        text, tokens = language_model.generate(prompt, max_new_tokens, on_token=bar.update)
+        return {"continuation": text, "new_tokens": tokens, "seconds": time.perf_counter() - start}

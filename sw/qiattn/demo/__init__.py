@@ -1,0 +1,1 @@
+"""What ``qiattn demo`` runs and draws."""

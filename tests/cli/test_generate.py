@@ -1,0 +1,62 @@
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from qiattn.cli import main
+
+
+def generate(*arguments):
+    return CliRunner().invoke(main, ["generate", *arguments], catch_exceptions=False)
+
+
+def as_json(model, *options):
+    return json.loads(generate(model, "Hello", "--max-new-tokens=8", "--json", *options).stdout)
+
+
+def test_it_prints_the_prompt_and_its_continuation(tiny_language_model):
+    result = generate(tiny_language_model, "Hello", "--max-new-tokens=8")
+    assert result.stdout == f"Hello{as_json(tiny_language_model)['continuation']}\n"
+    assert "8 tokens in" in result.stderr
+
+
+def test_settings_reach_the_model(tiny_language_model):
+    softmax = as_json(tiny_language_model, "--iterations=0")
+    strong = as_json(tiny_language_model, "--order=fixed", "--weight=1")
+    assert (strong["config"]["order"], strong["config"]["weight"]) == ("fixed", 1)
+    assert strong["continuation"] != softmax["continuation"]
+
+
+def test_the_core_and_its_model_write_the_same_text(tiny_language_model):
+    rtl = as_json(tiny_language_model, "--backend=rtl", "--lanes=4", "--order=fixed")
+    model = as_json(tiny_language_model, "--backend=model", "--lanes=4", "--order=fixed")
+    assert rtl["continuation"] == model["continuation"]
+    heads, queries = 2, len("Hello") + 7
+    assert rtl["counters"]["rows"] == model["counters"]["rows"] == heads * queries
+    assert rtl["counters"]["cycles"] > 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["Hello", "--iterations=128"], "iterations must be"),
+        (["Hello", "--backend=fpga"], "unknown backend 'fpga'"),
+        (["Hello", "--lanes=4"], "no lanes"),
+        (["Hello", "--backend=model", "--lanes=3"], "lanes"),
+        (["Hello", "--max-new-tokens=2044"], "exceed the 2048"),
+        ([""], "empty"),
+    ],
+)
+def test_a_mistake_is_one_line(tiny_language_model, arguments, message):
+    result = generate(tiny_language_model, *arguments)
+    assert result.exit_code == 1
+    assert result.stderr.splitlines()[-1].startswith("Error: ")
+    assert message in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("folder", [".", "absent"])
+def test_a_model_that_cannot_be_loaded_is_one_line(tmp_path, folder):
+    result = generate(str(tmp_path / folder), "Hello")
+    assert result.exit_code == 1
+    (line,) = result.stderr.splitlines()
+    assert f"cannot load the language model '{tmp_path / folder}'" in line
