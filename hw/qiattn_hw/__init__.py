@@ -1,0 +1,1 @@
+"""The core, in Amaranth. :func:`qiattn_hw.verilog.generate` turns it into Verilog."""

@@ -1,0 +1,42 @@
+"""Reducing every position of a row to one value."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from amaranth import Module, Signal
+
+from qiattn_hw.flow.pipeline import delay_flag, register
+
+
+def tree_latency(lanes: int) -> int:
+    """The levels of a binary tree over the lanes."""
+    return (lanes - 1).bit_length()
+
+
+def reduce_rows(
+    m: Module,
+    values: Sequence[Any],
+    combine: Callable[[Any, Any], Any],
+    *,
+    valid: Any,
+    last: Any,
+    width: int,
+    identity: int = 0,
+) -> tuple[Any, Any]:
+    """Combine the lanes of each beat, then the beats of each row.
+
+    Gives a flag and the total that it marks, ``tree_latency + 1`` cycles after the last beat.
+    """
+    ends = valid & last
+    while len(values) > 1:
+        values = [
+            register(m, combine(a, b)) for a, b in zip(values[::2], values[1::2], strict=True)
+        ]
+        valid, ends = delay_flag(m, valid), delay_flag(m, ends)
+    total, done = Signal(width, init=identity), delay_flag(m, ends)
+    # The gap after a row leaves a cycle to start afresh in, which costs no logic.
+    with m.If(done):
+        m.d.sync += total.eq(identity)
+    with m.Elif(valid):
+        m.d.sync += total.eq(combine(total, values[0]))
+    return done, total

@@ -1,0 +1,43 @@
+"""Spacing rows out for a unit that takes several cycles over each."""
+
+from amaranth import Module, Signal
+from amaranth.lib import wiring
+from amaranth.lib.wiring import In, Out
+
+from qiattn_hw.flow.memory import ROW_INDEX_BITS, row_count
+from qiattn_hw.flow.pipeline import count, delay_flag
+
+
+class Pacer(wiring.Component):
+    """Starts the jobs of waiting rows, in order.
+
+    Parameters:
+        interval: the fewest cycles from one start to the next; a power of two, at least 2.
+        job_bits: each row is ``2 ** job_bits`` jobs.
+
+    Members:
+        arrived: another row is waiting.
+        start: a job starts. A row table read at ``row`` gives its entry in this cycle.
+        row, job: which one is next.
+    """
+
+    def __init__(self, *, interval: int, job_bits: int = 0) -> None:
+        self.interval = interval
+        super().__init__(
+            {"arrived": In(1), "start": Out(1), "row": Out(ROW_INDEX_BITS), "job": Out(job_bits)}
+        )
+
+    def elaborate(self, platform: object) -> Module:
+        m = Module()
+        job_bits = len(self.job)
+        started = count(m, self.start, job_bits + ROW_INDEX_BITS + 1)
+        waiting = delay_flag(m, row_count(m, self.arrived) != started[job_bits:])
+        elapsed = Signal(range(self.interval))
+        with m.If(self.start | elapsed.any()):
+            m.d.sync += elapsed.eq(elapsed + 1)
+        m.d.comb += [
+            self.start.eq(waiting & ~elapsed.any()),
+            self.job.eq(started),
+            self.row.eq(started[job_bits:]),
+        ]
+        return m

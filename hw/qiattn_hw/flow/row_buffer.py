@@ -1,0 +1,116 @@
+"""The buffer between two passes."""
+
+from typing import Any
+
+from amaranth import Module, Signal
+from amaranth.lib import wiring
+from amaranth.lib.wiring import In, Out
+
+from qiattn_hw.flow.credits import Credits
+from qiattn_hw.flow.memory import ram, row_count, row_table
+from qiattn_hw.flow.pipeline import count, delay, delay_flag, flow, register
+
+#: Cycles from issuing a read to its beat: the block RAM, and a register to hide its slow output.
+READ_LATENCY = 2
+
+
+class RowBuffer(wiring.Component):
+    """Holds each row until its *ticket*, the constants that the next pass needs, has arrived.
+
+    Parameters:
+        beat: the layout of a beat, with fields ``lanes`` and ``last``.
+        ticket: the layout of a ticket.
+        depth: beats held; a power of two, and enough for the longest row.
+        slack: further beats held in a second, smaller memory; 0 or a power of two.
+
+    Members:
+        claim, room: the credits for ``input``.
+        input: the beats.
+        tickets: one for each row, after its last beat.
+        may_issue, issue: the credits of whatever follows ``output``.
+        output: the beats, ``READ_LATENCY`` cycles after ``issue``.
+        ticket: that of the row being issued, and unchanged in the cycle after its last issue.
+    """
+
+    def __init__(self, *, beat: Any, ticket: Any, depth: int, slack: int = 0) -> None:
+        self.depth, self.slack = depth, slack
+        super().__init__(
+            {
+                "claim": In(1),
+                "room": Out(1),
+                "input": In(flow(beat)),
+                "tickets": In(flow(ticket)),
+                "may_issue": In(1),
+                "issue": Out(1),
+                "output": Out(flow(beat)),
+                "ticket": Out(ticket),
+            }
+        )
+
+    def elaborate(self, platform: object) -> Module:
+        m = Module()
+        m.submodules.credits = credits = Credits(places=self.depth + self.slack)
+        m.d.comb += [
+            credits.claim.eq(self.claim),
+            credits.release.eq(self.issue),
+            self.room.eq(credits.available),
+        ]
+
+        address_bits = (self.depth - 1).bit_length()
+        arrived = count(m, self.input.valid, address_bits)
+        write, lanes = self.input.valid, self.input.p.lanes
+        if self.slack:
+            write, lanes = self._antechamber(m, arrived)
+        read_at = count(m, self.issue, address_bits)
+        stored = ram(
+            m,
+            lanes,
+            depth=self.depth,
+            style="block",
+            write=write,
+            write_at=count(m, write, address_bits) if self.slack else arrived,
+            read_at=read_at,
+        )
+
+        last = Signal()
+        row = row_count(m, self.issue & last)
+        ends_row = self.input.valid & self.input.p.last
+        tickets = row_count(m, self.tickets.valid)
+        # The tables take a cycle to turn to the next row, which is the gap that rule 2 asks for.
+        ready = delay_flag(m, (tickets != row) & ~(self.issue & last))
+        ticket = row_table(
+            m, self.tickets.p, write=self.tickets.valid, write_at=tickets, read_at=row
+        )
+        m.d.comb += [
+            last.eq(read_at == row_table(m, arrived, write=ends_row, read_at=row)),
+            self.issue.eq(ready & self.may_issue),
+            self.ticket.eq(ticket),
+            self.output.valid.eq(delay_flag(m, self.issue, READ_LATENCY)),
+            self.output.p.last.eq(delay(m, last, READ_LATENCY)),
+            self.output.p.lanes.eq(register(m, stored)),
+        ]
+        return m
+
+    def _antechamber(self, m: Module, arrived: Any) -> tuple[Any, Any]:
+        """A FIFO ahead of the main memory. Side by side, the two would need a wide multiplexer."""
+        m.submodules.main_credits = main = Credits(places=self.depth)
+        pointer_bits = self.slack.bit_length()
+        move = Signal()
+        moved = count(m, move, pointer_bits)
+        if len(arrived) < pointer_bits:
+            arrived = count(m, self.input.valid, pointer_bits)
+        m.d.comb += [
+            move.eq(main.available & (moved != arrived[:pointer_bits])),
+            main.claim.eq(move),
+            main.release.eq(self.issue),
+        ]
+        waiting = ram(
+            m,
+            self.input.p.lanes,
+            depth=self.slack,
+            style="block",
+            write=self.input.valid,
+            write_at=arrived,
+            read_at=moved,
+        )
+        return delay_flag(m, move, READ_LATENCY), register(m, waiting)

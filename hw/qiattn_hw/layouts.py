@@ -1,0 +1,58 @@
+"""Every record that travels between the blocks of the core."""
+
+from typing import Any
+
+from amaranth import signed
+from amaranth.lib.data import ArrayLayout, Field, FlexibleLayout, StructLayout
+
+from qiattn import formats as f
+from qiattn import tile
+from qiattn.bitfields import Fields
+from qiattn.settings import Settings
+from qiattn_hw.flow.memory import ROW_INDEX_BITS
+
+
+def layout_of(fields: Fields, size: int) -> Any:
+    """The Amaranth view of a word that the software describes."""
+    return FlexibleLayout(size, {n: Field(width, at) for n, (at, width, _) in fields.items()})
+
+
+def beat(lane: Any, lanes: int) -> Any:
+    """``lanes`` positions of a row, and whether they are its last."""
+    return StructLayout({"lanes": ArrayLayout(lane, lanes), "last": 1})
+
+
+HALF = StructLayout({"fraction": f.HALF_FRAC, "exponent": 5, "negative": 1})
+HEADER = layout_of(tile.HEADER, f.HALF_BITS * tile.HEADER_WORDS)
+STATUS = layout_of(tile.STATUS, f.HALF_BITS)
+STEPS_BITS = tile.HEADER["steps"].width
+
+#: What the intake knows of a row when its last beat is in.
+ROW = StructLayout(
+    {
+        "index": ROW_INDEX_BITS,
+        **{name: tile.HEADER[name].width for name in Settings._fields},
+        "bad_logit": 1,
+        "fault": tile.STATUS["fault"].width,
+        "opens_tile": 1,
+        "ends_tile": 1,
+    }
+)
+
+#: One position after the exponential, and after marking. A masked position is all zeros.
+AMPLITUDE = StructLayout({"u": f.U_FRAC, "live": 1})
+MARKED_AMPLITUDE = StructLayout({"psi": f.PSI_FRAC, "marked": 1, "live": 1})
+
+MARKING_TICKET = StructLayout({"scale": f.SCALE_FRAC, "threshold": f.MARK_FRAC})
+
+# Pairs are indexed by the marked flag.
+TOTALS = StructLayout(
+    {"sums": ArrayLayout(f.SUM_BITS - 1, 2), "counts": ArrayLayout(f.COUNT_BITS, 2)}
+)
+#: What a row's steps so far have added to its two sums.
+PROGRESS = StructLayout(
+    {"index": ROW_INDEX_BITS, "gains": ArrayLayout(signed(f.SUM_BITS + 1), 2), "steps": STEPS_BITS}
+)
+COEFFICIENTS = StructLayout({"shift": signed(f.BLEND_BITS), "floor": f.FLOOR_FRAC + 1})
+ROW_END = StructLayout({"status": STATUS, "ends_tile": 1})
+OUTPUT_TICKET = StructLayout({"coefficients": ArrayLayout(COEFFICIENTS, 2), "end": ROW_END})

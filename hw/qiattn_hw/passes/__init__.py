@@ -1,0 +1,1 @@
+"""The four passes over a row: maximum, exponential, marking and output."""

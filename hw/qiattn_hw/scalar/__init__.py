@@ -1,0 +1,1 @@
+"""The work done once for each row, between the passes."""

@@ -1,0 +1,63 @@
+"""Between passes 2 and 3: a row's scale and marking threshold."""
+
+
+from amaranth import C, Cat, Module, Mux, Signal
+from amaranth.lib import wiring
+from amaranth.lib.wiring import In, Out
+
+from qiattn.formats import ABSOLUTE_SCALE, ENERGY_BITS, ENERGY_MANTISSA_BITS, SCALE_FRAC, U_FRAC
+from qiattn.tables import INVERSE_ROOT
+from qiattn_hw import layouts
+from qiattn_hw.arithmetic.interpolator import Interpolator
+from qiattn_hw.arithmetic.multiply import MULTIPLY_LATENCY
+from qiattn_hw.flow.memory import recall, row_count
+from qiattn_hw.flow.pipeline import delay, delay_flag, flow, register
+from qiattn_hw.passes.marking import rescale
+
+_SCALE_LATENCY = 3 + Interpolator.LATENCY
+
+
+class Normaliser(wiring.Component):
+    """:func:`qiattn.fixed.scalars.scale` and :func:`qiattn.fixed.scalars.threshold`.
+
+    Members:
+        rows: each row's settings, from the intake.
+        energy: each row's ``Z``.
+        tickets: ``LATENCY`` cycles after ``energy``.
+    """
+
+    LATENCY = _SCALE_LATENCY + MULTIPLY_LATENCY
+
+    def __init__(self) -> None:
+        super().__init__(
+            {
+                "rows": In(flow(layouts.ROW)),
+                "energy": In(flow(ENERGY_BITS)),
+                "tickets": Out(flow(layouts.MARKING_TICKET)),
+            }
+        )
+
+    def elaborate(self, platform: object) -> Module:
+        m = Module()
+        m.submodules.table = table = Interpolator(table=INVERSE_ROOT, lanes=1)
+        integer_pairs = range(2 * U_FRAC, ENERGY_BITS, 2)
+        halvings = Signal(range(len(integer_pairs) + 1), reset_less=True)
+        m.d.sync += halvings.eq(0)
+        for place, bit in enumerate(integer_pairs, start=1):
+            with m.If(self.energy.p[bit : bit + 2].any()):
+                m.d.sync += halvings.eq(place)
+        top = register(m, self.energy.p[2 * U_FRAC - ENERGY_MANTISSA_BITS :])
+        mantissa = top.bit_select(Cat(C(0, 1), halvings), ENERGY_MANTISSA_BITS)
+        m.d.comb += table.complements[0].eq(register(m, ~mantissa))
+        scale = register(
+            m, (table.results[0] >> delay(m, halvings, 1 + table.LATENCY))[:SCALE_FRAC]
+        )
+
+        row = row_count(m, delay_flag(m, self.energy.valid, _SCALE_LATENCY - 1))
+        root, relative = (recall(m, self.rows, name, row) for name in ("root", "relative"))
+        m.d.comb += [
+            self.tickets.valid.eq(delay_flag(m, self.energy.valid, self.LATENCY)),
+            self.tickets.p.scale.eq(delay(m, scale, MULTIPLY_LATENCY)),
+            self.tickets.p.threshold.eq(rescale(m, root, Mux(relative, scale, ABSOLUTE_SCALE))),
+        ]
+        return m

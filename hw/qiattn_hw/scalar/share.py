@@ -1,0 +1,46 @@
+"""The marked share of a row, ``k / n``: the one number that sets how far a step turns."""
+
+
+from amaranth import Module
+from amaranth.lib import wiring
+from amaranth.lib.wiring import In, Out
+
+from qiattn.formats import COUNT_BITS, SHARE_FRAC
+from qiattn.geometry import ROW_INTERVAL
+from qiattn_hw import layouts
+from qiattn_hw.arithmetic.divider import Divider
+from qiattn_hw.flow.memory import row_table
+from qiattn_hw.flow.pacer import Pacer
+from qiattn_hw.flow.pipeline import delay_flag, flow, register
+
+
+class Share(wiring.Component):
+    """Members:
+    totals: each row's, from the marking pass.
+    shares: each row's, at least ``ROW_INTERVAL`` cycles apart.
+    """
+
+    def __init__(self) -> None:
+        super().__init__({"totals": In(flow(layouts.TOTALS)), "shares": Out(flow(SHARE_FRAC + 1))})
+
+    def elaborate(self, platform: object) -> Module:
+        m = Module()
+        m.submodules.pacer = pacer = Pacer(interval=ROW_INTERVAL)
+        m.submodules.divider = divider = Divider(
+            dividend=COUNT_BITS,
+            fraction_bits=SHARE_FRAC,
+            interval=ROW_INTERVAL,
+            stages=(SHARE_FRAC + 2) // ROW_INTERVAL,
+        )
+        rest, marked = row_table(
+            m, self.totals.p.counts, write=self.totals.valid, read_at=pacer.row
+        )
+        m.d.comb += [
+            pacer.arrived.eq(self.totals.valid),
+            divider.input.valid.eq(delay_flag(m, pacer.start)),
+            divider.input.p.dividend.eq(register(m, marked)),
+            divider.input.p.divisor.eq(register(m, rest + marked)),
+            self.shares.valid.eq(divider.output.valid),
+            self.shares.p.eq(divider.output.p),
+        ]
+        return m

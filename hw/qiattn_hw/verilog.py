@@ -1,0 +1,66 @@
+"""The core as Verilog-2005, with the port names that AXI tools recognise."""
+
+from typing import Any
+
+from amaranth import C, ClockDomain, Module, Signal, Value
+from amaranth.back import verilog
+
+from qiattn.geometry import Geometry
+from qiattn_hw.core import Core
+
+TOP = "qiattn_core"
+
+
+def ports(core: Core) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The inputs and the outputs of the top module but for ``aclk`` and ``aresetn``, by name."""
+    requests, replies, lite = core.requests, core.replies, core.control
+    okay = C(0, 2)
+    inputs = {
+        "s_axis_tdata": requests.p.lanes,
+        "s_axis_tlast": requests.p.last,
+        "s_axis_tvalid": requests.valid,
+        "m_axis_tready": replies.ready,
+        "s_axi_awaddr": lite.aw.p,
+        "s_axi_awvalid": lite.aw.valid,
+        "s_axi_wdata": lite.w.p.data,
+        "s_axi_wstrb": lite.w.p.strobes,
+        "s_axi_wvalid": lite.w.valid,
+        "s_axi_bready": lite.b.ready,
+        "s_axi_araddr": lite.ar.p,
+        "s_axi_arvalid": lite.ar.valid,
+        "s_axi_rready": lite.r.ready,
+    }
+    outputs = {
+        "s_axis_tready": requests.ready,
+        "m_axis_tdata": replies.p.lanes,
+        "m_axis_tkeep": C(-1, 2 * core.geometry.lanes),
+        "m_axis_tlast": replies.p.last,
+        "m_axis_tvalid": replies.valid,
+        "s_axi_awready": lite.aw.ready,
+        "s_axi_wready": lite.w.ready,
+        "s_axi_bresp": okay,
+        "s_axi_bvalid": lite.b.valid,
+        "s_axi_arready": lite.ar.ready,
+        "s_axi_rdata": lite.r.p,
+        "s_axi_rresp": okay,
+        "s_axi_rvalid": lite.r.valid,
+        "irq": core.irq,
+    }
+    return inputs, outputs
+
+
+def generate(geometry: Geometry) -> str:
+    """The Verilog of module ``qiattn_core``, in one self-contained text."""
+    m = Module()
+    m.submodules.core = core = Core(geometry=geometry)
+    m.domains.sync = sync = ClockDomain()
+    aclk, aresetn = Signal(name="aclk"), Signal(name="aresetn")
+    m.d.comb += [sync.clk.eq(aclk), sync.rst.eq(~aresetn)]
+
+    pins = [aclk, aresetn]
+    inputs, outputs = ports(core)
+    for name, value in (inputs | outputs).items():
+        pins.append(pin := Signal(len(Value.cast(value)), name=name))
+        m.d.comb += value.eq(pin) if name in inputs else pin.eq(value)
+    # Source locations would put the generating machine's paths into the file.
+    return str(verilog.convert(m, name=TOP, ports=pins, emit_src=False))

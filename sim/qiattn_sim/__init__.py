@@ -1,0 +1,1 @@
+"""The Verilated core, as the ``rtl`` backend."""

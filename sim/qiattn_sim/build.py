@@ -1,0 +1,81 @@
+"""Compiling the core into a shared library, once for each geometry."""
+
+import hashlib
+import os
+import platform
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+import platformdirs
+from filelock import FileLock, Timeout
+from tqdm import tqdm
+
+import qiattn
+import qiattn_hw
+from qiattn.errors import QiattnError
+from qiattn.geometry import Geometry
+from qiattn_hw import tools
+
+_GLUE = Path(__file__).with_name("glue.cpp")
+#: The Verilator warnings that generated Verilog is excused from, and why.
+WAIVERS = Path(qiattn_hw.__file__).with_name("waivers.vlt")
+_BUILD_TIMEOUT_S = 900
+
+
+def cache_folder() -> Path:
+    """Where the libraries are kept: ``QIATTN_CACHE``, or the user's cache folder."""
+    return Path(os.environ.get("QIATTN_CACHE") or platformdirs.user_cache_dir("qiattn")).absolute()
+
+
+def library(geometry: Geometry) -> Path:
+    """The library for a geometry, compiled now if these sources have not been before."""
+    path = cache_folder() / f"core-{geometry.lanes}x{geometry.max_row}-{_sources_digest()}.so"
+    if path.exists():
+        return path
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock"), timeout=_BUILD_TIMEOUT_S):
+            if not path.exists():
+                _compile(geometry, path)
+    except Timeout as error:
+        raise QiattnError(f"another process has been compiling {path} for too long") from error
+    except OSError as error:
+        raise QiattnError(f"cannot compile the core: {error}. Set QIATTN_CACHE") from error
+    return path
+
+
+def _sources_digest() -> str:
+    """Elaborating takes seconds, so the key is everything that the Verilog is made from."""
+    software, gateware = (Path(package.__file__ or "").parent for package in (qiattn, qiattn_hw))
+    sources = [*software.glob("*.py"), *software.glob("fixed/*.py"), *gateware.rglob("*.py")]
+    digest = hashlib.sha256(f"{version('amaranth')} {platform.platform()}".encode())
+    for source in [*sorted(sources), _GLUE, Path(__file__)]:
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _compile(geometry: Geometry, target: Path) -> None:
+    from qiattn_hw.verilog import TOP, generate  # Amaranth is slow to import, and seldom needed
+
+    verilator = tools.find("verilator")
+    compiler = os.environ.get("CXX", "c++")
+    tools.run([compiler, "--version"], timeout_s=60)
+    notice = f"Compiling the {geometry.lanes}-lane core with Verilator, once"
+    # Make cannot work in a folder whose name has a space, as a home folder's may.
+    with tqdm(bar_format=notice, leave=False, disable=None), tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "core.v").write_text(generate(geometry))
+        for source in (_GLUE, WAIVERS):
+            (folder / source.name).write_bytes(source.read_bytes())
+        # conda-forge's Verilator names its own compiler, which is on PATH only once activated.
+        make_flags = f"CXX={compiler} LINK={compiler} AR=ar RANLIB=ranlib OPT_FAST=-O2"
+        command: list[str | Path] = [verilator.path, "--cc", "--exe", "--build", "-j", "0"]
+        command += ["-O3", "--x-assign", "fast", "--x-initial", "fast", "--no-timing"]
+        command += ["--output-split", "0", "-Wno-fatal", "--top-module", TOP, "-o", "core.so"]
+        command += ["-CFLAGS", "-fPIC -fvisibility=hidden", "-LDFLAGS", "-shared"]
+        command += ["-MAKEFLAGS", make_flags, WAIVERS.name, "core.v", _GLUE.name]
+        tools.run(command, cwd=folder, timeout_s=_BUILD_TIMEOUT_S)
+        partial = target.with_suffix(".partial")
+        partial.write_bytes((folder / "obj_dir/core.so").read_bytes())
+        partial.replace(target)

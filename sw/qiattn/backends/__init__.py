@@ -1,0 +1,31 @@
+"""Backends: the places where rows of logits can be turned into probabilities."""
+
+from importlib import import_module
+from typing import Any
+
+from qiattn.backends.base import Backend, Counters, Result
+from qiattn.errors import InputError, MissingToolError
+
+__all__ = ["Backend", "Counters", "Result", "open_backend"]
+
+# name: (module, class, the extra that installs what it needs). Imported only when opened.
+_BACKENDS = {
+    "torch": ("qiattn.backends.torch", "TorchBackend", "torch"),
+    "model": ("qiattn.backends.model", "ModelBackend", ""),
+    "rtl": ("qiattn_sim.backend", "RtlBackend", "rtl"),
+}
+
+
+def open_backend(name: str = "torch", **options: Any) -> Backend:
+    """Open a backend by name. ``model`` and ``rtl`` take ``lanes`` and ``max_row``."""
+    if name not in _BACKENDS:
+        raise InputError(f"unknown backend {name!r}: choose one of {', '.join(_BACKENDS)}")
+    module, class_name, extra = _BACKENDS[name]
+    try:
+        backend_class: type[Backend] = getattr(import_module(module), class_name)
+    except ModuleNotFoundError as error:
+        raise MissingToolError(
+            f"the {name} backend needs {error.name}: in the qiattn checkout, run "
+            f'pip install ".[{extra}]"'
+        ) from error
+    return backend_class(**options)

@@ -1,0 +1,2 @@
+def tile_cycles(lengths, steps, geometry):
+    return 10**7
