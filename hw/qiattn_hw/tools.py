@@ -30,7 +30,7 @@ def find(name: str) -> Tool:
     folders = [*os.get_exec_path(), Path(sys.executable).parent, Path(sys.prefix, "../.tools/bin")]
     too_old = ""
     for folder in folders:
-        if found := shutil.which(name, path=folder):
+        if found := shutil.which(name, path=str(folder)):
             version = re.search(r"\d+\.\d+", run([found, "--version"], timeout_s=60))
             if version and _numbers(version[0]) >= _numbers(OLDEST[name]):
                 return Tool(Path(found).resolve(), version[0])

@@ -1,5 +1,6 @@
 """The core as Verilog-2005, with the port names that AXI tools recognise."""
 
+import re
 from typing import Any
 
 from amaranth import C, ClockDomain, Module, Signal, Value
@@ -9,6 +10,10 @@ from qiattn.geometry import Geometry
 from qiattn_hw.core import Core
 
 TOP = "qiattn_core"
+
+# Amaranth clears every RAM, a line for each word. No result depends on that, and without it the
+# file is a fraction of the size and compiles much faster.
+_CLEARED_RAM = re.compile(r"  initial begin\n(?:    \S+ ?\[\d+\] = \d+'h0+;\n)+  end\n")
 
 
 def ports(core: Core) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -63,4 +68,4 @@ def generate(geometry: Geometry) -> str:
         pins.append(pin := Signal(len(Value.cast(value)), name=name))
         m.d.comb += value.eq(pin) if name in inputs else pin.eq(value)
     # Source locations would put the generating machine's paths into the file.
-    return str(verilog.convert(m, name=TOP, ports=pins, emit_src=False))
+    return _CLEARED_RAM.sub("", verilog.convert(m, name=TOP, ports=pins, emit_src=False))

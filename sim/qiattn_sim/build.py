@@ -45,6 +45,13 @@ def library(geometry: Geometry) -> Path:
     return path
 
 
+def make_variables() -> str:
+    """Makes Verilator use the system's compiler: conda-forge's own needs an activated shell."""
+    compiler = os.environ.get("CXX", "c++")
+    tools.run([compiler, "--version"], timeout_s=60)
+    return f"CXX={compiler} LINK={compiler} AR=ar RANLIB=ranlib"
+
+
 def _sources_digest() -> str:
     """Elaborating takes seconds, so the key is everything that the Verilog is made from."""
     software, gateware = (Path(package.__file__ or "").parent for package in (qiattn, qiattn_hw))
@@ -59,8 +66,6 @@ def _compile(geometry: Geometry, target: Path) -> None:
     from qiattn_hw.verilog import TOP, generate  # Amaranth is slow to import, and seldom needed
 
     verilator = tools.find("verilator")
-    compiler = os.environ.get("CXX", "c++")
-    tools.run([compiler, "--version"], timeout_s=60)
     notice = f"Compiling the {geometry.lanes}-lane core with Verilator, once"
     # Make cannot work in a folder whose name has a space, as a home folder's may.
     with tqdm(bar_format=notice, leave=False, disable=None), tempfile.TemporaryDirectory() as name:
@@ -68,13 +73,17 @@ def _compile(geometry: Geometry, target: Path) -> None:
         (folder / "core.v").write_text(generate(geometry))
         for source in (_GLUE, WAIVERS):
             (folder / source.name).write_bytes(source.read_bytes())
-        # conda-forge's Verilator names its own compiler, which is on PATH only once activated.
-        make_flags = f"CXX={compiler} LINK={compiler} AR=ar RANLIB=ranlib OPT_FAST=-O2"
         command: list[str | Path] = [verilator.path, "--cc", "--exe", "--build", "-j", "0"]
         command += ["-O3", "--x-assign", "fast", "--x-initial", "fast", "--no-timing"]
-        command += ["--output-split", "0", "-Wno-fatal", "--top-module", TOP, "-o", "core.so"]
+        command += ["-Wno-fatal", "--top-module", TOP, "-o", "core.so"]
         command += ["-CFLAGS", "-fPIC -fvisibility=hidden", "-LDFLAGS", "-shared"]
-        command += ["-MAKEFLAGS", make_flags, WAIVERS.name, "core.v", _GLUE.name]
+        command += [
+            "-MAKEFLAGS",
+            f"{make_variables()} OPT_FAST=-O2",
+            WAIVERS.name,
+            "core.v",
+            _GLUE.name,
+        ]
         tools.run(command, cwd=folder, timeout_s=_BUILD_TIMEOUT_S)
         partial = target.with_suffix(".partial")
         partial.write_bytes((folder / "obj_dir/core.so").read_bytes())

@@ -53,7 +53,7 @@ class Table:
 
 
 def _amplitude(gap: np.ndarray) -> np.ndarray:
-    return np.exp(-gap / (2 << LOGIT_FRAC)) * U_ONE
+    return np.asarray(np.exp(-gap / (2 << LOGIT_FRAC)) * U_ONE)
 
 
 def _inverse_root(mantissa: np.ndarray) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Between the recurrence and pass 4: from the gain of each sum to the output's constants."""
 
-
 from amaranth import Module, Mux, signed
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out

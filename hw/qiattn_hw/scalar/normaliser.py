@@ -1,6 +1,5 @@
 """Between passes 2 and 3: a row's scale and marking threshold."""
 
-
 from amaranth import C, Cat, Module, Mux, Signal
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out

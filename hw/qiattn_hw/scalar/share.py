@@ -1,6 +1,5 @@
 """The marked share of a row, ``k / n``: the one number that sets how far a step turns."""
 
-
 from amaranth import Module
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out

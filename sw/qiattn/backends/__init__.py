@@ -1,6 +1,7 @@
 """Backends: the places where rows of logits can be turned into probabilities."""
 
 from importlib import import_module
+from inspect import signature
 from typing import Any
 
 from qiattn.backends.base import Backend, Counters, Result
@@ -28,4 +29,6 @@ def open_backend(name: str = "torch", **options: Any) -> Backend:
             f"the {name} backend needs {error.name}: in the qiattn checkout, run "
             f'pip install ".[{extra}]"'
         ) from error
+    if unknown := sorted(options.keys() - signature(backend_class).parameters.keys()):
+        raise InputError(f"the {name} backend takes no option {unknown[0]!r}")
     return backend_class(**options)

@@ -10,7 +10,7 @@ from qiattn import tile
 from qiattn.backends.base import Backend, Result, sent_lengths
 from qiattn.config import Config
 from qiattn.geometry import Geometry
-from qiattn.latency import tile_cycles
+from qiattn.latency import serial_cycles
 from qiattn.settings import quantise
 
 
@@ -46,7 +46,7 @@ class TiledBackend(Backend):
             Job(
                 tile.pack(rows[part], lengths[part], settings, lanes),
                 tile.reply_words(lengths[part], lanes),
-                tile_cycles(lengths[part], settings.steps, self.geometry),
+                serial_cycles(lengths[part], settings.steps, self.geometry),
             )
             for part in tiles
         )
