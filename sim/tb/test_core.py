@@ -17,14 +17,16 @@ BENCHES = ["tb_tiles", "tb_faults", "tb_registers"]
 
 
 @pytest.mark.parametrize("lanes", LANE_COUNTS)
-def test_core(lanes, monkeypatch):
+def test_core(lanes, monkeypatch, tmp_path):
     folder = BUILD / f"lanes{lanes}"
     folder.mkdir(parents=True, exist_ok=True)
     source, text = folder / f"{TOP}.v", generate(Geometry(lanes=lanes))
     if not source.exists() or source.read_text() != text:
         source.write_text(text)
 
-    monkeypatch.setenv("PATH", f"{tools.find('verilator').path.parent}", prepend=os.pathsep)
+    # cocotb looks on PATH. Verilator's own folder may hold another Python, so link just the tool.
+    (tmp_path / "verilator").symlink_to(tools.find("verilator").path)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("MAKEFLAGS", f"{make_variables()} OPT_FAST=-O1")
     monkeypatch.syspath_prepend(HERE)
     runner = get_runner("verilator")

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-OPTIONAL = ["torch", "transformers", "amaranth", "matplotlib"]
+OPTIONAL = ["torch", "transformers", "amaranth", "platformdirs", "matplotlib"]
 
 
 def run_without_extras(*arguments):

@@ -24,11 +24,11 @@ def open_backend(name: str = "torch", **options: Any) -> Backend:
     module, class_name, extra = _BACKENDS[name]
     try:
         backend_class: type[Backend] = getattr(import_module(module), class_name)
+        if unknown := sorted(options.keys() - signature(backend_class).parameters.keys()):
+            raise InputError(f"the {name} backend takes no option {unknown[0]!r}")
+        return backend_class(**options)
     except ModuleNotFoundError as error:
         raise MissingToolError(
             f"the {name} backend needs {error.name}: in the qiattn checkout, run "
             f'pip install ".[{extra}]"'
         ) from error
-    if unknown := sorted(options.keys() - signature(backend_class).parameters.keys()):
-        raise InputError(f"the {name} backend takes no option {unknown[0]!r}")
-    return backend_class(**options)
