@@ -9,10 +9,10 @@ TOOLS := $(CURDIR)/.tools
 RUN := PATH="$(VENV)/bin:$(TOOLS)/chosen:$$PATH:$(TOOLS)/bin"
 
 .DEFAULT_GOAL := help
-.PHONY: help setup tools demo test sim lint
+.PHONY: help setup tools demo test sim synth formal soak lint
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  make %-7s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  make %-9s %s\n", $$1, $$2 }' Makefile
 
 setup: tools .venv/.installed ## Create .venv; fetch Verilator and Yosys unless PATH has recent ones
 
@@ -24,6 +24,15 @@ test: setup ## Run every test, the cocotb testbenches included
 
 sim: setup ## Run the cocotb testbenches; WAVES=1 writes traces
 	$(RUN) pytest sim/tb $(ARGS)
+
+synth: setup ## Estimate area and logic delay for each lane count, with Yosys
+	@$(RUN) python -m qiattn_hw.synth $(ARGS)
+
+formal: setup ## Prove the handshakes, and that no queue overflows
+	@$(RUN) python -m qiattn_hw.formal $(ARGS)
+
+soak: setup ## Compare the RTL with the model on a billion random logits
+	@$(RUN) python -m qiattn_sim.soak $(ARGS)
 
 lint: .venv/.installed ## Check style, formatting and types
 	.venv/bin/ruff check .

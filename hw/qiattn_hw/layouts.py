@@ -39,9 +39,11 @@ ROW = StructLayout(
     }
 )
 
-#: One position after the exponential, and after marking. A masked position is all zeros.
+#: One position after the exponential. A masked one is all zeros.
 AMPLITUDE = StructLayout({"u": f.U_FRAC, "live": 1})
-MARKED_AMPLITUDE = StructLayout({"psi": f.PSI_FRAC, "marked": 1, "live": 1})
+#: After marking. No amplitude of zero reaches a threshold, so a marked zero stands for a mask:
+#: a bit fewer in the largest buffer.
+MARKED_AMPLITUDE = StructLayout({"psi": f.PSI_FRAC, "marked": 1})
 
 MARKING_TICKET = StructLayout({"scale": f.SCALE_FRAC, "threshold": f.MARK_FRAC})
 

@@ -9,6 +9,10 @@ from qiattn.reference import reference
 
 #: A row is borderline if moving the threshold or the budget by this share changes its answer.
 BORDERLINE_MARGIN = 0.005
+#: A guarded pair can leave the marked amplitudes where they were and yet reshape the others. So a
+#: row is borderline too if a pair that moves them by less than this changes it by ``TIE_EFFECT``.
+TIE_MARGIN = 5e-5
+TIE_EFFECT = 5e-4
 
 
 def distance(logits: ArrayLike, probs: ArrayLike, config: Config) -> np.ndarray:
@@ -22,4 +26,10 @@ def distance(logits: ArrayLike, probs: ArrayLike, config: Config) -> np.ndarray:
         for factor in (1 - BORDERLINE_MARGIN, 1 + BORDERLINE_MARGIN):
             moved = attrs.evolve(config, **{name: min(getattr(config, name) * factor, 1.0)})
             borderline |= (reference(logits, moved) != truth).any(axis=-1)
-    return np.where(borderline, np.nan, np.abs(np.asarray(probs) - truth).sum(axis=-1) / 2)
+    for rise in (-TIE_MARGIN, TIE_MARGIN) if config.order == "guarded" else ():
+        borderline |= _variation(reference(logits, config, least_rise=rise), truth) > TIE_EFFECT
+    return np.where(borderline, np.nan, _variation(np.asarray(probs), truth))
+
+
+def _variation(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.asarray(np.abs(a - b).sum(axis=-1) / 2)

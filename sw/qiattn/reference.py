@@ -9,20 +9,26 @@ from qiattn.logits import MASK_GAP, check_logits
 _PROBABILITY_FLOOR = 1e-20
 
 
-def reference(logits: ArrayLike, config: Config = Config()) -> np.ndarray:
-    """Apply the operator over the last axis, giving float64 of the same shape."""
+def reference(
+    logits: ArrayLike, config: Config = Config(), *, least_rise: float = 0.0
+) -> np.ndarray:
+    """Apply the operator over the last axis, giving float64 of the same shape.
+
+    ``least_rise`` is for finding near ties: ``optimal`` and ``guarded`` then go on only while the
+    mean marked amplitude rises by more than it. The operator's own value is 0.
+    """
     array = check_logits(logits).astype(np.float64)
     rows = array.reshape(-1, array.shape[-1])
     output = np.zeros_like(rows)
     has_live = np.isfinite(rows).any(axis=1)
-    output[has_live] = _Rows(rows[has_live], config).run()
+    output[has_live] = _Rows(rows[has_live], config, least_rise).run()
     return output.reshape(array.shape)
 
 
 class _Rows:
     """Rows that each have a live position, and the operations of the definition on them."""
 
-    def __init__(self, logits: np.ndarray, config: Config) -> None:
+    def __init__(self, logits: np.ndarray, config: Config, least_rise: float) -> None:
         self.config = config
         with np.errstate(over="ignore"):  # a mask of finfo.min may overflow, to -inf
             shifted = logits - logits.max(axis=1, keepdims=True)
@@ -30,6 +36,7 @@ class _Rows:
         self.p = _normalise(np.where(self.live, np.exp(shifted), 0.0))
         scale = self.p.max(axis=1, keepdims=True) if config.oracle == "relative" else 1.0
         self.marked = self.live & (self.p >= config.threshold * scale)
+        self.least_sum_rise = least_rise * _row_sum(self.marked)
 
     def run(self) -> np.ndarray:
         psi = np.where(self.live, np.sqrt(np.maximum(self.p, _PROBABILITY_FLOOR)), 0.0)
@@ -49,7 +56,7 @@ class _Rows:
             trial = psi
             for _ in range(stride):
                 trial = self.step(trial)
-            going &= self.marked_sum(trial) > self.marked_sum(psi)
+            going &= self.marked_sum(trial) > self.marked_sum(psi) + self.least_sum_rise
             going &= self.marked_sum(self.output(trial)) - self.marked_sum(self.p) <= budget
             psi = np.where(going, trial, psi)
         return psi

@@ -48,7 +48,7 @@ def quantise(config: Config) -> Settings:
         reverse=int(steps < 0),
         rule=rule or StopRule.NEVER,
         relative=int(config.oracle == "relative"),
-        root=round(math.sqrt(config.threshold) * U_ONE),
+        root=round(math.sqrt(max(config.threshold, MIN_THRESHOLD)) * U_ONE),
         weight=weight,
         spread=round(math.sqrt(weight * ((1 << WEIGHT_FRAC) - weight))),
         limit=min(limit, (2 << LIMIT_FRAC) - 1),

@@ -116,3 +116,10 @@ def test_scales_are_close_and_keep_amplitudes_below_one():
     np.testing.assert_allclose(scale * np.sqrt(energies) / 2**41, 1, atol=2.5e-5)
     assert scale.max() < 1 << formats.SCALE_FRAC
     assert lanes.rescale(formats.U_ONE, scale).max() < 1 << formats.MARK_FRAC
+
+
+def test_a_guarded_pair_that_just_breaks_even_is_borderline():
+    row = np.array([-2.377, -0.2407, -0.709, 0.435, -2.08, -0.2988], np.float16)
+    sides = [qiattn.reference(row, Config(), least_rise=rise) for rise in (-2e-5, 2e-5)]
+    assert np.abs(sides[0] - sides[1]).sum() / 2 > 0.2
+    assert np.isnan(distance(row, run(row), Config()))

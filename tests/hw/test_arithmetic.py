@@ -105,7 +105,7 @@ def test_divider_at_its_full_rate(fraction_bits, interval, stages, rng):
         (block.input.p.dividend, np.where(valid, dividends.repeat(interval), noise)),
         (block.input.p.divisor, np.where(valid, divisors.repeat(interval), noise)),
     ]
-    done, got = stream(block, inputs, [block.output.valid, block.output.p], stages * interval)
+    done, got = stream(block, inputs, [block.output.valid, block.output.p], block.latency)
     np.testing.assert_array_equal(done, valid)
     np.testing.assert_array_equal(got[valid], scalars.divide(dividends, divisors, fraction_bits))
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from amaranth import C, Cat, Module, Mux, Signal, signed
+from amaranth import Array, C, Cat, Module, Mux, Signal, signed
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
 
 from qiattn.formats import HALF_BITS, HALF_FRAC, HALF_ONE, LOGIT_BITS, LOGIT_FRAC, PROB_FRAC
-from qiattn_hw.flow.pipeline import delay, register
+from qiattn_hw.flow.pipeline import delay, delay_flag, register
 from qiattn_hw.layouts import HALF
 
 # A binary16 is its 11-bit significand times 2 ** (exponent - _UNIT_EXPONENT).
@@ -46,16 +46,16 @@ class HalfToFixed(wiring.Component):
 
         # Shifting by whole nibbles is a 16-bit rotation, repeated and masked: half the logic.
         ring = Cat(shifted, C(0, 16 - len(shifted)))
-        rotated = register(
-            m, Cat(ring, ring, ring[:4])[4:].bit_select(Cat(C(0, 2), ~nibbles[:2]), 16)
-        )
+        rotations = Array(ring.rotate_left(4 * turn) for turn in range(4))
+        rotated = register(m, rotations[nibbles[:2]])
         parts = []
         for place in range(lost_bits // 4, (lost_bits + LOGIT_BITS + 2) // 4):
             covered = nibbles.matches(*range(max(place - 3, 0), min(place, 7) + 1))
             parts.append(rotated.word_select(place % 4, 4) & register(m, covered).replicate(4))
         magnitude = Cat(parts)[: LOGIT_BITS - 1] | delay(m, tiny, self.LATENCY)
         m.d.comb += [
-            self.negative.eq(delay(m, half.negative, self.LATENCY)),
+            # With a reset, this cannot become a shift-register LUT, which is slow to fan out.
+            self.negative.eq(delay_flag(m, half.negative, self.LATENCY)),
             self.ones_complement.eq(magnitude ^ self.negative.replicate(LOGIT_BITS)),
         ]
         return m

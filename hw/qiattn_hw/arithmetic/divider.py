@@ -18,16 +18,17 @@ class Divider(wiring.Component):
         dividend: its shape.
         fraction_bits: how far it is shifted left first.
         interval: the fewest cycles from one division to the next.
-        stages: the quotient has ``stages * interval`` bits, and takes as many cycles. It must
-            fit them as a signed number.
+        stages: the quotient has ``stages * interval`` bits, and must fit them as a signed
+            number.
 
     Members:
         input: ``dividend`` and ``divisor``.
-        output: the quotient.
+        output: the quotient, ``latency`` cycles later.
     """
 
     def __init__(self, *, dividend: Any, fraction_bits: int, interval: int, stages: int) -> None:
         self.fraction_bits, self.interval, self.stages = fraction_bits, interval, stages
+        self.latency = stages * interval + 1
         super().__init__(
             {
                 "input": In(flow(StructLayout({"dividend": dividend, "divisor": COUNT_BITS}))),
@@ -38,31 +39,32 @@ class Divider(wiring.Component):
     def elaborate(self, platform: object) -> Module:
         m = Module()
         width = len(self.output.p)
-        dividend = Signal(signed(width + COUNT_BITS + 1))
-        m.d.comb += dividend.eq(self.input.p.dividend.shift_left(self.fraction_bits))
-        state = self.input.valid, dividend[width:], dividend[:width], self.input.p.divisor
+        dividend = Signal(signed(width + COUNT_BITS + 1), reset_less=True)
+        m.d.sync += dividend.eq(self.input.p.dividend.shift_left(self.fraction_bits))
+        coming, divisor = self.input.valid, self.input.p.divisor
+        remainder, bits = dividend[width:], dividend[:width]
         for _ in range(self.stages):
-            state = self._stage(m, *state)
-        m.d.comb += [self.output.valid.eq(state[0]), self.output.p.eq(state[2])]
+            # The divisor moves a cycle ahead of the rest, which saves choosing between two.
+            divisor = register(m, divisor, enable=coming)
+            load = delay_flag(m, coming)
+            remainder, bits = self._stage(m, load, remainder, bits, divisor)
+            coming = delay_flag(m, load, self.interval - 1)
+        m.d.comb += [self.output.valid.eq(delay_flag(m, coming)), self.output.p.eq(bits)]
         return m
 
     def _stage(
-        self, m: Module, load: Any, remainder_in: Any, bits_in: Any, divisor_in: Any
-    ) -> tuple[Any, Any, Any, Any]:
+        self, m: Module, load: Any, remainder_in: Any, bits_in: Any, divisor: Any
+    ) -> tuple[Any, Any]:
         """Use up the top ``interval`` of the bits, and append as many bits of the quotient."""
         remainder = Signal(len(remainder_in), reset_less=True)
-        window = Signal(self.interval, reset_less=True)
-        divisor = register(m, divisor_in, enable=load)
-        untouched = register(m, bits_in[: -self.interval], enable=load)
-
+        unused = Signal(self.interval, reset_less=True)
+        found = Signal(self.interval - 1, reset_less=True)
         before = Mux(load, remainder_in, remainder)
-        digits = Mux(load, bits_in[-self.interval :], window)
+        digits = Mux(load, bits_in[-self.interval :], unused)
         subtract = ~before[-1]
-        operand = Cat(Mux(load, divisor_in, divisor), C(0, 1)) ^ subtract.replicate(len(before))
+        operand = Cat(divisor, C(0, 1)) ^ subtract.replicate(len(before))
         # The extra low bit carries in the one that completes a negation.
         after = (Cat(1, digits[-1], before[:-1]) + Cat(subtract, operand))[1:-1]
-        m.d.sync += [remainder.eq(after), window.eq(Cat(C(0, 1), digits))]
-        found = Signal(self.interval - 1, reset_less=True)
-        m.d.sync += found.eq(Cat(~remainder[-1], found))
         quotient = Cat(~remainder[-1], found)
-        return delay_flag(m, load, self.interval), remainder, Cat(quotient, untouched), divisor
+        m.d.sync += [remainder.eq(after), unused.eq(digits << 1), found.eq(quotient)]
+        return remainder, Cat(quotient, register(m, bits_in[: -self.interval], enable=load))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from amaranth import Cat, Module, Signal
+from amaranth import Module, Signal
 from amaranth.lib import wiring
 from amaranth.lib.data import StructLayout
 from amaranth.lib.wiring import In, Out
@@ -86,10 +86,13 @@ class Control(wiring.Component):
 
         asked = bus.ar.valid & bus.ar.ready
         reading = delay_flag(m, asked)
-        chosen = register(m, Cat(bus.ar.p[2:] == offset // 4 for offset in words))
-        word: Any = 0
-        for selected, value in zip(chosen, words.values(), strict=True):
-            word |= selected.replicate(WORD_BITS) & value
+        word = Signal(WORD_BITS)
+        with m.Switch(register(m, bus.ar.p[2:])):
+            for offset, value in words.items():
+                with m.Case(offset // 4):
+                    m.d.comb += word.eq(value)
+            with m.Default():
+                m.d.comb += word.eq(0)
         m.d.sync += bus.r.valid.eq(reading | (bus.r.valid & ~bus.r.ready))
         m.d.comb += [
             bus.ar.ready.eq(~reading & ~bus.r.valid),

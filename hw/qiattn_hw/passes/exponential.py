@@ -47,8 +47,10 @@ class ExponentialPass(wiring.Component):
         m = Module()
         m.submodules.maximum = top = HalfToFixed()
         m.submodules.table = table = Interpolator(table=EXPONENTIAL, lanes=self.lanes)
-        m.d.comb += top.half.eq(delay(m, self.ticket, READ_LATENCY - 1))
-        not_top = register(m, (~top.ones_complement - top.negative)[:LOGIT_BITS].as_signed())
+        # ~maximum is -maximum - 1, and so the one's complement of -maximum less one if positive.
+        m.d.comb += top.half.eq(delay(m, self.ticket ^ 1 << HALF_BITS - 1, READ_LATENCY - 1))
+        borrow = (~top.negative).replicate(LOGIT_BITS)
+        not_top = register(m, (borrow + top.ones_complement)[:LOGIT_BITS].as_signed())
 
         for lane, (bits, out) in enumerate(
             zip(self.input.p.lanes, self.output.p.lanes, strict=True)

@@ -47,21 +47,22 @@ class MarkingPass(wiring.Component):
         m = Module()
         scale = delay(m, self.ticket.scale, READ_LATENCY)
         threshold = delay(m, self.ticket.threshold, READ_LATENCY + MULTIPLY_LATENCY)
-        for lane, out in zip(self.input.p.lanes, self.output.p.lanes, strict=True):
+        lanes, lives = list(self.output.p.lanes), []
+        for lane, out in zip(self.input.p.lanes, lanes, strict=True):
             amplitude = rescale(m, lane.u, scale)
             live = delay(m, lane.live, MULTIPLY_LATENCY)
+            lives.append(register(m, live))
             m.d.comb += [
                 out.psi.eq(register(m, amplitude[MARK_FRAC - PSI_FRAC :])),
-                out.marked.eq(register(m, live & (amplitude >= threshold))),
-                out.live.eq(register(m, live)),
+                out.marked.eq(register(m, ~live | (amplitude >= threshold))),
             ]
         forward_beats(m, self.input, self.output, self.LATENCY)
 
-        lanes = list(self.output.p.lanes)
         valid, last = delay_flag(m, self.output.valid), register(m, self.output.p.last)
         for kind in (0, 1):
+            chosen = [live & (out.marked == kind) for out, live in zip(lanes, lives, strict=True)]
             amplitudes = [register(m, out.psi, keep_if=out.marked == kind) for out in lanes]
-            members = [register(m, out.live & (out.marked == kind)) for out in lanes]
+            members = [register(m, member) for member in chosen]
             for total, values in (
                 (self.totals.p.sums[kind], amplitudes),
                 (self.totals.p.counts[kind], members),

@@ -48,7 +48,7 @@ class OutputPass(wiring.Component):
             m.submodules[f"round{index}"] = rounder = FixedToHalf()
             m.d.comb += [
                 rounder.prob.eq(total[SQUARE_FRAC - PROB_FRAC :]),
-                rounder.live.eq(delay(m, lane.live, SQUARE_LATENCY)),
+                rounder.live.eq(delay(m, ~lane.marked | lane.psi.any(), SQUARE_LATENCY)),
                 self.output.p.lanes[index].eq(rounder.half),
             ]
         forward_beats(m, self.input, self.output, self.LATENCY)

@@ -57,9 +57,9 @@ class Coefficients(wiring.Component):
         counts = row_table(m, self.totals.p.counts, write=self.totals.valid, read_at=pacer.row)
         m.d.comb += [
             pacer.arrived.eq(self.done),
-            divider.input.valid.eq(delay_flag(m, pacer.start)),
-            divider.input.p.dividend.eq(register(m, Mux(pacer.job, gains[1], gains[0]))),
-            divider.input.p.divisor.eq(register(m, Mux(pacer.job, counts[1], counts[0]))),
+            divider.input.valid.eq(pacer.start),
+            divider.input.p.dividend.eq(Mux(pacer.job, gains[1], gains[0])),
+            divider.input.p.divisor.eq(Mux(pacer.job, counts[1], counts[0])),
         ]
 
         finished = delay_flag(m, divider.output.valid, _TAIL_LATENCY)

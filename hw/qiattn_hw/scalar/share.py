@@ -10,7 +10,7 @@ from qiattn_hw import layouts
 from qiattn_hw.arithmetic.divider import Divider
 from qiattn_hw.flow.memory import row_table
 from qiattn_hw.flow.pacer import Pacer
-from qiattn_hw.flow.pipeline import delay_flag, flow, register
+from qiattn_hw.flow.pipeline import flow
 
 
 class Share(wiring.Component):
@@ -36,9 +36,9 @@ class Share(wiring.Component):
         )
         m.d.comb += [
             pacer.arrived.eq(self.totals.valid),
-            divider.input.valid.eq(delay_flag(m, pacer.start)),
-            divider.input.p.dividend.eq(register(m, marked)),
-            divider.input.p.divisor.eq(register(m, rest + marked)),
+            divider.input.valid.eq(pacer.start),
+            divider.input.p.dividend.eq(marked),
+            divider.input.p.divisor.eq(rest + marked),
             self.shares.valid.eq(divider.output.valid),
             self.shares.p.eq(divider.output.p),
         ]

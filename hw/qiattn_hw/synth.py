@@ -1,0 +1,137 @@
+"""Area and logic delay on the 7 series, estimated by Yosys: ``python -m qiattn_hw.synth``."""
+
+import json
+import re
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from itertools import repeat
+from pathlib import Path
+from typing import Any
+
+import attrs
+import click
+from tqdm import tqdm
+
+from qiattn.errors import QiattnError
+from qiattn.geometry import LANE_COUNTS, LONGEST_ROW, Geometry
+from qiattn_hw import tools
+from qiattn_hw.verilog import TOP, generate
+
+#: The most of each resource that a chip has.
+CHIPS = {
+    "xc7z010": {"luts": 17_600, "flip_flops": 35_200, "dsps": 80, "bram36": 60},
+    "xc7z020": {"luts": 53_200, "flip_flops": 106_400, "dsps": 220, "bram36": 140},
+}
+
+# What each cell uses. An inverter is counted as a LUT, although a placer can often absorb it.
+_COSTS: dict[str, tuple[str, float]] = {
+    **{f"LUT{inputs}": ("luts", 1) for inputs in range(1, 7)},
+    **dict.fromkeys(["INV", "SRL16E", "SRLC32E"], ("luts", 1)),
+    **dict.fromkeys(["RAM32M", "RAM64M"], ("luts", 4)),
+    **dict.fromkeys(["FDRE", "FDSE"], ("flip_flops", 1)),
+    **dict.fromkeys(["CARRY4", "MUXF7", "MUXF8", "$scopeinfo"], ("luts", 0)),
+    "DSP48E1": ("dsps", 1),
+    "RAMB36E1": ("bram36", 1),
+    "RAMB18E1": ("bram36", 0.5),
+}
+# Two processes: within one, `sta` loses the carry chains' timing arcs.
+_SYNTHESISE = (
+    f"read_verilog {TOP}.v; synth_xilinx -family xc7 -flatten -abc9 -noiopad -noclkbuf -top {TOP};"
+    " stat -tech xilinx; write_json netlist.json"
+)
+_TIME = (
+    "read_json netlist.json; read_verilog -overwrite -lib -specify +/xilinx/cells_sim.v;"
+    f" hierarchy -top {TOP}; sta"
+)
+_TIMEOUT_S = 1200
+
+
+@attrs.frozen(kw_only=True)
+class Estimate:
+    """One build. ``logic_ns`` leaves routing out, so it is not a clock period."""
+
+    lanes: int
+    max_row: int
+    luts: int
+    flip_flops: int
+    dsps: int
+    bram36: float
+    logic_ns: float
+
+    def share_of(self, chip: str) -> float:
+        """The share that it takes of the chip's scarcest resource."""
+        return max(float(getattr(self, name) / total) for name, total in CHIPS[chip].items())
+
+
+def estimate(geometry: Geometry, folder: Path) -> Estimate:
+    """Synthesise the core in ``folder``, which keeps the netlist and both logs."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / f"{TOP}.v").write_text(generate(geometry))
+    for name, script in (("synth.log", _SYNTHESISE), ("timing.log", _TIME)):
+        command: list[str | Path] = [tools.find("yosys").path, "-q", "-l", name, "-p", script]
+        tools.run(command, cwd=folder, timeout_s=_TIMEOUT_S)
+
+    netlist = json.loads((folder / "netlist.json").read_text())["modules"][TOP]
+    timing = (folder / "timing.log").read_text()
+    if hidden := hidden_paths(netlist, timing):
+        raise QiattnError(f"the timing analysis cannot see the paths through {', '.join(hidden)}")
+    used: Counter[str] = Counter()
+    for cell in netlist["cells"].values():
+        if cell["type"] not in _COSTS:
+            raise QiattnError(f"the cost of a {cell['type']} cell is not known")
+        used.update(dict([_COSTS[cell["type"]]]))
+    (picoseconds,) = re.findall(r"Latest arrival time in '\w+' is (\d+)", timing)
+    return Estimate(**attrs.asdict(geometry), **used, logic_ns=int(picoseconds) / 1000)
+
+
+def hidden_paths(netlist: dict[str, Any], timing: str) -> list[str]:
+    """The kinds of cell that have no timing arcs and whose output is not registered at once."""
+    untimed = set(re.findall(r"Module '(\w+)' has no timing arcs", timing))
+    sources, into_logic = {}, set()
+    for cell in netlist["cells"].values():
+        for port, bits in cell["connections"].items():
+            if cell["port_directions"][port] == "output":
+                sources.update(dict.fromkeys(bits, cell["type"]))
+            elif not _is_register_input(cell, port):
+                into_logic.update(bits)
+    return sorted({kind for bit, kind in sources.items() if kind in untimed and bit in into_logic})
+
+
+def _is_register_input(cell: dict[str, Any], port: str) -> bool:
+    if cell["type"] == "DSP48E1":
+        return bool(int(cell["parameters"].get(f"{port}REG", "0"), 2))
+    return cell["type"] in ("FDRE", "FDSE") and port == "D"
+
+
+@click.command()
+@click.option("--lanes", type=int, multiple=True, default=LANE_COUNTS)
+@click.option("--max-row", type=int, default=LONGEST_ROW)
+@click.option("--folder", type=click.Path(path_type=Path), default=Path("build/synth"))
+def main(lanes: tuple[int, ...], max_row: int, folder: Path) -> None:
+    """Print a table of the builds, and write it to FOLDER/synth.json."""
+    try:
+        builds = [Geometry(lanes=count, max_row=max_row) for count in lanes]
+        with ProcessPoolExecutor() as pool:
+            pending = pool.map(_estimate_in, builds, repeat(folder))
+            results = list(tqdm(pending, total=len(builds), unit="build", disable=None))
+    except QiattnError as error:
+        raise click.ClickException(str(error)) from error
+
+    yosys = tools.find("yosys").version
+    click.echo(f"Estimated by Yosys {yosys}, for rows of up to {max_row}; routing is not included.")
+    click.echo("lanes    LUT     FF  DSP  BRAM36  logic ns  lanes/kLUT  " + "  ".join(CHIPS))
+    for r in results:
+        click.echo(
+            f"{r.lanes:5} {r.luts:6} {r.flip_flops:6} {r.dsps:4} {r.bram36:7} {r.logic_ns:9.2f}"
+            f" {1000 * r.lanes / r.luts:11.2f}" + "".join(f"{r.share_of(c):9.0%}" for c in CHIPS)
+        )
+    report = {"version": 1, "yosys": yosys, "builds": [attrs.asdict(r) for r in results]}
+    (folder / "synth.json").write_text(json.dumps(report, indent=2) + "\n")
+
+
+def _estimate_in(geometry: Geometry, parent: Path) -> Estimate:
+    return estimate(geometry, parent / f"lanes{geometry.lanes}")
+
+
+if __name__ == "__main__":
+    main()
