@@ -100,7 +100,7 @@ def hidden_paths(netlist: dict[str, Any], timing: str) -> list[str]:
 def _is_register_input(cell: dict[str, Any], port: str) -> bool:
     if cell["type"] == "DSP48E1":
         return bool(int(cell["parameters"].get(f"{port}REG", "0"), 2))
-    return cell["type"] in ("FDRE", "FDSE") and port == "D"
+    return cell["type"] in ("FDRE", "FDSE", "SRL16E", "SRLC32E") and port == "D"
 
 
 @click.command()

@@ -97,6 +97,7 @@ class Egress(wiring.Component):
         ]
 
         check(m, platform, ~push | (level < _FIFO_DEPTH), "the output queue does not overflow")
+        check(m, platform, level <= _FIFO_DEPTH, "the output queue does not underflow")
         check(m, platform, owed.any() | ~ends, "only a reply that is owed is ended")
         check(m, platform, owed <= ROWS_IN_FLIGHT + 1, "the count of owed replies fits")
         return m

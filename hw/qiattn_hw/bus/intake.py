@@ -71,10 +71,10 @@ class Intake(wiring.Component):
         header_beat = Signal(range(tile.HEADER_WORDS // lanes))
         row_number = Signal.like(header.rows, reset_less=True)
         last_row = register(m, row_number == header.rows)
-        # The row's length less one, split into whole beats to come and the last beat's last lane.
+        # The last beat's last lane, and the beats to come less two: its sign marks the last.
         last_lane = Signal(range(lanes), reset_less=True)
-        beats_after = Signal(range(self.geometry.buffer_beats), reset_less=True)
-        row_ends = beats_after == 0
+        countdown = Signal(range(-1, self.geometry.buffer_beats), reset_less=True)
+        row_ends = countdown[-1]
         kept = Signal(lanes)
 
         fault = Signal(Fault)
@@ -149,16 +149,18 @@ class Intake(wiring.Component):
             m.d.sync += in_packet.eq(~tlast)
         with m.If(state == _State.HEADER):
             m.d.sync += row_number.eq(1)
-            with m.If(packets.valid):
-                m.d.sync += header.eq(Cat(header, packets.p.lanes)[lanes * HALF_BITS :])
+            # Loading until a beat is valid keeps TVALID out of this wide enable.
+            slot = header.as_value().word_select(header_beat, lanes * HALF_BITS)
+            m.d.sync += slot.eq(packets.p.lanes)
         with m.Elif(self.claim_row):
             m.d.sync += row_number.eq(row_number + 1)
         with m.If(state == _State.LENGTH):
-            m.d.sync += Cat(last_lane, beats_after).eq(word - 1)
+            m.d.sync += Cat(last_lane, countdown).eq(word - 1 - lanes)
         with m.Elif(self.claim_beat):
-            m.d.sync += beats_after.eq(beats_after - 1)
+            m.d.sync += countdown.eq(countdown - 1)
         with m.If(state == _State.ROW):
-            m.d.comb += kept.eq(Cat(~row_ends | (lane <= last_lane) for lane in range(lanes)))
+            later = (~row_ends | (lane <= last_lane) for lane in range(1, lanes))
+            m.d.comb += kept.eq(Cat(1, *later))
 
         m.d.comb += [
             self.lengths.valid.eq(

@@ -32,5 +32,6 @@ class Credits(wiring.Component):
         m.d.comb += self.available.eq(~spare[-1])
 
         check(m, platform, self.available | ~self.claim, "no credit is claimed that is not there")
-        check(m, platform, spare.as_signed() < self.places, "no credit is returned twice")
+        all_free = spare == self.places - 1
+        check(m, platform, ~(all_free & self.release), "no credit is returned twice")
         return m

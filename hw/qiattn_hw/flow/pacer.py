@@ -4,6 +4,8 @@ from amaranth import Module, Signal
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
 
+from qiattn.geometry import ROWS_IN_FLIGHT
+from qiattn_hw.flow.checks import check
 from qiattn_hw.flow.memory import ROW_INDEX_BITS, row_count
 from qiattn_hw.flow.pipeline import count, delay_flag
 
@@ -31,7 +33,8 @@ class Pacer(wiring.Component):
         m = Module()
         job_bits = len(self.job)
         started = count(m, self.start, job_bits + ROW_INDEX_BITS + 1)
-        waiting = delay_flag(m, row_count(m, self.arrived) != started[job_bits:])
+        arrived = row_count(m, self.arrived)
+        waiting = delay_flag(m, arrived != started[job_bits:])
         elapsed = Signal(range(self.interval))
         with m.If(self.start | elapsed.any()):
             m.d.sync += elapsed.eq(elapsed + 1)
@@ -40,4 +43,8 @@ class Pacer(wiring.Component):
             self.job.eq(started),
             self.row.eq(started[job_bits:]),
         ]
+
+        backlog = (arrived - started[job_bits:])[: len(arrived)]
+        check(m, platform, backlog.any() | ~self.start, "only a waiting row is started")
+        check(m, platform, backlog <= ROWS_IN_FLIGHT, "the count of waiting rows fits")
         return m

@@ -6,6 +6,8 @@ from amaranth import Module, Signal
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
 
+from qiattn.geometry import ROWS_IN_FLIGHT
+from qiattn_hw.flow.checks import check_read_once
 from qiattn_hw.flow.credits import Credits
 from qiattn_hw.flow.memory import ram, row_count, row_table
 from qiattn_hw.flow.pipeline import count, delay, delay_flag, flow, register
@@ -60,17 +62,12 @@ class RowBuffer(wiring.Component):
         arrived = count(m, self.input.valid, address_bits)
         write, lanes = self.input.valid, self.input.p.lanes
         if self.slack:
-            write, lanes = self._antechamber(m, arrived)
+            write, lanes = self._antechamber(m, platform, arrived)
         read_at = count(m, self.issue, address_bits)
-        stored = ram(
-            m,
-            lanes,
-            depth=self.depth,
-            style="block",
-            write=write,
-            write_at=count(m, write, address_bits) if self.slack else arrived,
-            read_at=read_at,
-        )
+        write_at = count(m, write, address_bits) if self.slack else arrived
+        ports = {"depth": self.depth, "write": write, "write_at": write_at, "read_at": read_at}
+        stored = ram(m, lanes, style="block", **ports)
+        check_read_once(m, platform, "memory", read=self.issue, **ports)
 
         last = Signal()
         row = row_count(m, self.issue & last)
@@ -78,11 +75,15 @@ class RowBuffer(wiring.Component):
         tickets = row_count(m, self.tickets.valid)
         # The tables take a cycle to turn to the next row, which is the gap that rule 2 asks for.
         ready = delay_flag(m, (tickets != row) & ~(self.issue & last))
-        ticket = row_table(
-            m, self.tickets.p, write=self.tickets.valid, write_at=tickets, read_at=row
-        )
+        ticket_ports = {"write": self.tickets.valid, "write_at": tickets, "read_at": row}
+        end_ports = {"write": ends_row, "write_at": row_count(m, ends_row), "read_at": row}
+        for name, table in (("ticket table", ticket_ports), ("table of row ends", end_ports)):
+            check_read_once(
+                m, platform, name, depth=ROWS_IN_FLIGHT, read=self.issue & last, **table
+            )
+        ticket = row_table(m, self.tickets.p, **ticket_ports)
         m.d.comb += [
-            last.eq(read_at == row_table(m, arrived, write=ends_row, read_at=row)),
+            last.eq(read_at == row_table(m, arrived, **end_ports)),
             self.issue.eq(ready & self.may_issue),
             self.ticket.eq(ticket),
             self.output.valid.eq(delay_flag(m, self.issue, READ_LATENCY)),
@@ -91,7 +92,7 @@ class RowBuffer(wiring.Component):
         ]
         return m
 
-    def _antechamber(self, m: Module, arrived: Any) -> tuple[Any, Any]:
+    def _antechamber(self, m: Module, platform: object, arrived: Any) -> tuple[Any, Any]:
         """A FIFO ahead of the main memory. Side by side, the two would need a wide multiplexer."""
         m.submodules.main_credits = main = Credits(places=self.depth)
         pointer_bits = self.slack.bit_length()
@@ -104,13 +105,7 @@ class RowBuffer(wiring.Component):
             main.claim.eq(move),
             main.release.eq(self.issue),
         ]
-        waiting = ram(
-            m,
-            self.input.p.lanes,
-            depth=self.slack,
-            style="block",
-            write=self.input.valid,
-            write_at=arrived,
-            read_at=moved,
-        )
+        ports = {"write": self.input.valid, "write_at": arrived, "read_at": moved}
+        waiting = ram(m, self.input.p.lanes, depth=self.slack, style="block", **ports)
+        check_read_once(m, platform, "antechamber", depth=self.slack, read=move, **ports)
         return delay_flag(m, move, READ_LATENCY), register(m, waiting)

@@ -1,0 +1,56 @@
+"""The proofs hold, and each kind refutes a bug planted in a copy of the gateware."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import qiattn_hw
+from qiattn_hw.formal.plan import PROOFS
+
+# proof, file, right text, wrong text, the claim that must fall
+BUGS = [
+    ("row-credits", "datapath.py", "eq(self.row_end.valid)", "eq(self.probs.valid)", "twice"),
+    ("claims", "datapath.py", "places=ROWS_IN_FLIGHT", "places=ROWS_IN_FLIGHT + 1", "fit: claim"),
+    ("logits-writes", "flow/row_buffer.py", "+ self.slack)", "+ self.slack + 1)", "loses no"),
+    ("logits-reads", "flow/row_buffer.py", "(m, arrived, **", "(m, arrived + 1, **", "unwritten"),
+    ("replies", "bus/egress.py", "with m.If(advance):", "with m.If(1):", "VALID stays high"),
+    ("replies", "bus/egress.py", "read=advance", "read=1", "payload is stable"),
+    ("replies", "core.py", "(discard)(egress)", "(abort)(egress)", "VALID stays high"),
+    ("queue", "bus/egress.py", "level[-2:] == 0", "level < 28", "does not overflow"),
+    ("tiles", "bus/egress.py", "& owed.any() & self.room", "& self.room", "that is owed"),
+    ("control", "bus/control.py", "& ~bus.b.ready", "& 0", "B: VALID stays high"),
+    ("share", "flow/pacer.py", "eq(waiting & ~elapsed.any())", "eq(waiting)", "waiting row"),
+    ("intake", "bus/intake.py", "packets.valid & self.beat_room", "packets.valid", "with room"),
+]
+
+
+def formal(name, folder, **environment):
+    return subprocess.run(
+        [sys.executable, "-m", "qiattn_hw.formal", name, "--folder", folder],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=500,
+    )
+
+
+@pytest.mark.parametrize("name", [proof.name for proof in PROOFS])
+def test_proof_holds(name, tmp_path):
+    done = formal(name, tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(("name", "file", "right", "wrong", "claim"), BUGS)
+def test_planted_bug_is_refuted(name, file, right, wrong, claim, tmp_path):
+    source = shutil.copytree(Path(qiattn_hw.__file__).parent, tmp_path / "qiattn_hw") / file
+    text = source.read_text()
+    assert right in text
+    source.write_text(text.replace(right, wrong))
+    done = formal(name, tmp_path / "formal", PYTHONPATH=str(tmp_path))
+    refuted = [line for line in done.stdout.splitlines() if "REFUTED" in line]
+    assert done.returncode == 1
+    assert any(claim in line for line in refuted), done.stdout + done.stderr
