@@ -121,7 +121,7 @@ def test_square(rng):
 def test_a_cascade_multiplies_wide_numbers(rng):
     m, a, b = Module(), Signal(signed(25)), Signal(signed(35))
     low, high = multiply.split(b)
-    terms = [multiply.Product(a, low), multiply.Product(a, high, shifted=True)]
+    terms = [multiply.Product(a, low), multiply.Product(a, high, drop=multiply.PORT_BITS)]
     out = multiply.sum_of_products(m, terms, constant=99)
     x, y = rng.integers(-(1 << 24), 1 << 24, 500), rng.integers(-(1 << 34), 1 << 34, 500)
     (got,) = stream(m, [(a, x), (b, y)], [out], multiply.chain_latency(2))

@@ -15,7 +15,7 @@ from qiattn_hw.formal.plan import PROOFS
 BUGS = [
     ("row-credits", "datapath.py", "eq(self.row_end.valid)", "eq(self.probs.valid)", "twice"),
     ("claims", "datapath.py", "places=ROWS_IN_FLIGHT", "places=ROWS_IN_FLIGHT + 1", "fit: claim"),
-    ("logits-writes", "flow/row_buffer.py", "+ self.slack)", "+ self.slack + 1)", "loses no"),
+    ("logits-writes", "flow/row_buffer.py", "valid, address_bits)", "valid, 1)", "loses no"),
     ("logits-reads", "flow/row_buffer.py", "(m, arrived, **", "(m, arrived + 1, **", "unwritten"),
     ("replies", "bus/egress.py", "with m.If(advance):", "with m.If(1):", "VALID stays high"),
     ("replies", "bus/egress.py", "read=advance", "read=1", "payload is stable"),

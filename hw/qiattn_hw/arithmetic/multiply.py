@@ -8,18 +8,18 @@ from amaranth import Module
 from qiattn.formats import SQUARE_DROP
 from qiattn_hw.flow.pipeline import delay, register
 
-#: Unsigned bits of the narrow port, and the shift that the cascade can apply.
+#: Unsigned bits of the narrow port.
 PORT_BITS = 17
 MULTIPLY_LATENCY = 3
 SQUARE_LATENCY = 4
 
 
 class Product(NamedTuple):
-    """A term of at most 25 x 18 signed bits. ``shifted`` first cuts the sum so far by 17 bits."""
+    """A term of at most 25 x 18 signed bits. The sum so far first loses ``drop`` low bits."""
 
     wide: Any
     narrow: Any
-    shifted: bool = False
+    drop: int = 0
 
 
 def multiply_add(m: Module, wide: Any, narrow: Any, addend: Any) -> Any:
@@ -36,15 +36,15 @@ def chain_latency(terms: int) -> int:
 def sum_of_products(m: Module, terms: Sequence[Product], constant: int = 0) -> Any:
     """A cascade of multipliers, each adding its term a cycle after the one before."""
     total: Any = constant
-    for place, (wide, narrow, shifted) in enumerate(terms):
-        addend = total.shift_right(PORT_BITS) if shifted else total
+    for place, (wide, narrow, drop) in enumerate(terms):
+        addend = total.shift_right(drop) if drop else total
         total = multiply_add(m, delay(m, wide, place), delay(m, narrow, place), addend)
     return total
 
 
-def split(value: Any) -> tuple[Any, Any]:
+def split(value: Any, bits: int = PORT_BITS) -> tuple[Any, Any]:
     """The unsigned low part that fits a narrow port, and the rest."""
-    return value[:PORT_BITS], value.shift_right(PORT_BITS)
+    return value[:bits], value.shift_right(bits)
 
 
 def square_add(m: Module, value: Any, addend: Any) -> Any:

@@ -31,7 +31,7 @@ class RowBuffer(wiring.Component):
         tickets: one for each row, after its last beat.
         may_issue, issue: the credits of whatever follows ``output``.
         output: the beats, ``READ_LATENCY`` cycles after ``issue``.
-        ticket: that of the row being issued, and unchanged in the cycle after its last issue.
+        ticket: a cycle ahead of each beat of ``output``, that of its row.
     """
 
     def __init__(self, *, beat: Any, ticket: Any, depth: int, slack: int = 0) -> None:
@@ -75,12 +75,15 @@ class RowBuffer(wiring.Component):
         tickets = row_count(m, self.tickets.valid)
         # The tables take a cycle to turn to the next row, which is the gap that rule 2 asks for.
         ready = delay_flag(m, (tickets != row) & ~(self.issue & last))
-        ticket_ports = {"write": self.tickets.valid, "write_at": tickets, "read_at": row}
+        # Delaying a row's index costs far less than delaying its ticket.
+        late_row = delay(m, row, READ_LATENCY - 1)
+        ticket_ports = {"write": self.tickets.valid, "write_at": tickets, "read_at": late_row}
         end_ports = {"write": ends_row, "write_at": row_count(m, ends_row), "read_at": row}
-        for name, table in (("ticket table", ticket_ports), ("table of row ends", end_ports)):
-            check_read_once(
-                m, platform, name, depth=ROWS_IN_FLIGHT, read=self.issue & last, **table
-            )
+        for name, table, read in (
+            ("ticket table", ticket_ports, delay_flag(m, self.issue & last, READ_LATENCY - 1)),
+            ("table of row ends", end_ports, self.issue & last),
+        ):
+            check_read_once(m, platform, name, depth=ROWS_IN_FLIGHT, read=read, **table)
         ticket = row_table(m, self.tickets.p, **ticket_ports)
         m.d.comb += [
             last.eq(read_at == row_table(m, arrived, **end_ports)),

@@ -7,7 +7,7 @@ from amaranth import Module, ResetInserter, Signal
 
 from qiattn.tile import Fault
 from qiattn_hw.flow.memory import ROW_INDEX_BITS
-from qiattn_hw.flow.pipeline import count, delay_flag, register
+from qiattn_hw.flow.pipeline import count, delay_flag
 from qiattn_hw.flow.row_buffer import READ_LATENCY
 from qiattn_hw.formal import axi
 from qiattn_hw.formal.ledger import balance, fixed_delay
@@ -181,7 +181,7 @@ class Claims:
         marked = self._blocks["marked"]
         for name, valid, flag in (
             ("coefficients", tickets.valid, tickets.p.end.ends_tile),
-            ("marked", _ends_row(marked.output), register(m, marked.ticket.end.ends_tile)),
+            ("marked", _ends_row(marked.output), marked.ticket.end.ends_tile),
             ("output", ends.valid, ends.p.ends_tile),
         ):
             expected = flags.bit_select(count(m, valid, ROW_INDEX_BITS), 1)

@@ -87,7 +87,8 @@ def _members(block: Any, direction: wiring.Flow) -> list[Any]:
 
 def _checks(fragments: dict[str, Any], platform: Formal) -> Iterator[tuple[str, Any]]:
     """The checks that the blocks state about themselves, named by where they are."""
-    paths, waiting = {}, list(fragments.items())
+    paths: dict[int, str] = {}
+    waiting = list(fragments.items())
     while waiting:
         path, fragment = waiting.pop()
         paths |= {id(origin): path for origin in fragment.origins or ()}

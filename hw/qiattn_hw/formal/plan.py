@@ -46,7 +46,7 @@ def _buffer(name: str, source: str, ready: str, tickets: str, *also: str) -> tup
     keeps, beats = (name,), f"into {name}: *"
     rows = (f"order: {ready} to {tickets}", f"fit: {source} to {name}", *also)
     tables = (f"{name}: the *table*", f"order: {tickets} to {name}")
-    writes = (f"{name}: the memory loses *", f"credit of {name}: *")
+    writes: tuple[str, ...] = (f"{name}: the memory loses *", f"credit of {name}: *")
     reads = (f"{name}: the memory gives *", f"{name}.*")
     bound = 13
     if name == "marked":

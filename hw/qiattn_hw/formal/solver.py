@@ -55,8 +55,8 @@ def decide(model: Model, stem: Path, *, proof: Proof, timeout_s: int) -> Iterato
     else:
         printed = abc("proof", claims, f"orpos; dc2; pdr -T {timeout_s}")
         proved = "Property proved" in printed
-    if not proved and _first_cycles(printed):
-        # The claims were joined into one. Find which of them fails first.
+    if not proved:
+        # The claims were joined into one, and a failed induction is no run. Find a real failure.
         printed = abc("failure", claims, f"bmc3 -F {_SEARCH_CYCLES} -T {timeout_s}")
     refuted = _first_cycles(printed)
     for output, name in enumerate(model.claims):

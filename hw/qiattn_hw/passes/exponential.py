@@ -16,7 +16,6 @@ from qiattn_hw.arithmetic.interpolator import Interpolator
 from qiattn_hw.arithmetic.multiply import Product, chain_latency, sum_of_products
 from qiattn_hw.arithmetic.reduce import reduce_rows
 from qiattn_hw.flow.pipeline import delay, delay_flag, flow, forward_beats, register
-from qiattn_hw.flow.row_buffer import READ_LATENCY
 
 _MASK_BIT = (int(MASK_GAP) << LOGIT_FRAC).bit_length() - 1
 
@@ -48,7 +47,7 @@ class ExponentialPass(wiring.Component):
         m.submodules.maximum = top = HalfToFixed()
         m.submodules.table = table = Interpolator(table=EXPONENTIAL, lanes=self.lanes)
         # ~maximum is -maximum - 1, and so the one's complement of -maximum less one if positive.
-        m.d.comb += top.half.eq(delay(m, self.ticket ^ 1 << HALF_BITS - 1, READ_LATENCY - 1))
+        m.d.comb += top.half.eq(self.ticket ^ 1 << HALF_BITS - 1)
         borrow = (~top.negative).replicate(LOGIT_BITS)
         not_top = register(m, (borrow + top.ones_complement)[:LOGIT_BITS].as_signed())
 

@@ -13,7 +13,6 @@ from qiattn_hw import layouts
 from qiattn_hw.arithmetic.multiply import MULTIPLY_LATENCY, multiply_add
 from qiattn_hw.arithmetic.reduce import reduce_rows
 from qiattn_hw.flow.pipeline import delay, delay_flag, flow, forward_beats, register
-from qiattn_hw.flow.row_buffer import READ_LATENCY
 
 
 def rescale(m: Module, u: Any, scale: Any) -> Any:
@@ -45,8 +44,8 @@ class MarkingPass(wiring.Component):
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
-        scale = delay(m, self.ticket.scale, READ_LATENCY)
-        threshold = delay(m, self.ticket.threshold, READ_LATENCY + MULTIPLY_LATENCY)
+        scale = register(m, self.ticket.scale)
+        threshold = delay(m, self.ticket.threshold, 1 + MULTIPLY_LATENCY)
         lanes, lives = list(self.output.p.lanes), []
         for lane, out in zip(self.input.p.lanes, lanes, strict=True):
             amplitude = rescale(m, lane.u, scale)

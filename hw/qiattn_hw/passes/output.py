@@ -10,7 +10,6 @@ from qiattn_hw import layouts
 from qiattn_hw.arithmetic.binary16 import FixedToHalf
 from qiattn_hw.arithmetic.multiply import SQUARE_LATENCY, square_add
 from qiattn_hw.flow.pipeline import delay, delay_flag, flow, forward_beats, register
-from qiattn_hw.flow.row_buffer import READ_LATENCY
 
 
 class OutputPass(wiring.Component):
@@ -39,8 +38,8 @@ class OutputPass(wiring.Component):
         # The floor is chosen into a register that the multiplier reads in its last cycle.
         floor_wait = SQUARE_LATENCY - 2
         pair = self.ticket.coefficients
-        shifts = [delay(m, kind.shift, READ_LATENCY) for kind in pair]
-        floors = [delay(m, kind.floor, READ_LATENCY + floor_wait) for kind in pair]
+        shifts = [register(m, kind.shift) for kind in pair]
+        floors = [delay(m, kind.floor, 1 + floor_wait) for kind in pair]
         for index, lane in enumerate(self.input.p.lanes):
             blend = (lane.psi + Mux(lane.marked, shifts[1], shifts[0]))[:BLEND_BITS].as_signed()
             floor = register(m, Mux(delay(m, lane.marked, floor_wait), floors[1], floors[0]))
@@ -54,6 +53,6 @@ class OutputPass(wiring.Component):
         forward_beats(m, self.input, self.output, self.LATENCY)
         m.d.comb += [
             self.row_end.valid.eq(delay_flag(m, self.output.valid & self.output.p.last)),
-            self.row_end.p.eq(delay(m, self.ticket.end, READ_LATENCY + self.LATENCY)),
+            self.row_end.p.eq(delay(m, self.ticket.end, 1 + self.LATENCY)),
         ]
         return m

@@ -143,16 +143,16 @@ class Recurrence(wiring.Component):
 def _step(m: Module, lead: Any, marked: Any, share: Any) -> Any:
     """``marked + 2 * share * lead``, rounded, ``STEP_CYCLES - 1`` cycles later."""
     share_low, share_high = split(share)
-    # Padding the product to 34 fraction bits makes the cascade's two shifts cut it exactly.
-    padding = 2 * PORT_BITS - (SHARE_FRAC - 1)
-    lead_low, lead_high = split(lead.shift_left(padding))
+    # Cut here, the top term has the result's weight, so the drops on the way are the rounding.
+    cut = SHARE_FRAC - 1 - PORT_BITS
+    lead_low, lead_high = split(lead, cut)
     terms = [
         Product(lead_low, share_low),
-        Product(lead_high, share_low, shifted=True),
-        Product(lead_low, share_high),
-        Product(lead_high, share_high, shifted=True),
+        Product(lead_high, share_low, drop=cut),
+        Product(lead_low, share_high, drop=PORT_BITS - cut),
+        Product(lead_high, share_high, drop=cut),
     ]
-    change = sum_of_products(m, terms, constant=1 << 2 * PORT_BITS - 1)
+    change = sum_of_products(m, terms, constant=1 << SHARE_FRAC - 2)
     return register(m, (delay(m, marked, _STEP_LATENCY) + change)[:SUM_BITS].as_signed())
 
 
@@ -162,7 +162,7 @@ def _over_budget(m: Module, gain: Any, both: Any, marked_count: Any, limit: Any)
     coarse = both[BUDGET_DROP:SUM_BITS]
     terms = [
         Product(coarse, low),
-        Product(coarse, high, shifted=True),
+        Product(coarse, high, drop=PORT_BITS),
         Product(Cat(~limit, 1).as_signed(), marked_count),
     ]
     return ~sum_of_products(m, terms)[-1]
