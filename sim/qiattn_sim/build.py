@@ -21,6 +21,8 @@ _GLUE = Path(__file__).with_name("glue.cpp")
 #: The Verilator warnings that generated Verilog is excused from, and why.
 WAIVERS = Path(qiattn_hw.__file__).with_name("waivers.vlt")
 _BUILD_TIMEOUT_S = 900
+# Folders of qiattn_hw that the Verilog is not made from.
+_USERS_OF_CORE = ("formal", "bitstream")
 
 
 def cache_folder() -> Path:
@@ -55,7 +57,8 @@ def make_variables() -> str:
 def _sources_digest() -> str:
     """Elaborating takes seconds, so the key is everything that the Verilog is made from."""
     software, gateware = (Path(package.__file__ or "").parent for package in (qiattn, qiattn_hw))
-    sources = [*software.glob("*.py"), *software.glob("fixed/*.py"), *gateware.rglob("*.py")]
+    sources = [*software.glob("*.py"), *software.glob("fixed/*.py"), WAIVERS]
+    sources += [path for path in gateware.rglob("*.py") if path.parent.name not in _USERS_OF_CORE]
     digest = hashlib.sha256(f"{version('amaranth')} {platform.platform()}".encode())
     for source in [*sorted(sources), _GLUE, Path(__file__)]:
         digest.update(source.read_bytes())
