@@ -9,7 +9,7 @@ TOOLS := $(CURDIR)/.tools
 RUN := PATH="$(VENV)/bin:$(TOOLS)/chosen:$$PATH:$(TOOLS)/bin"
 
 .DEFAULT_GOAL := help
-.PHONY: help setup tools demo test sim synth formal soak lint
+.PHONY: help setup tools demo test sim synth formal soak bitstream lint
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  make %-9s %s\n", $$1, $$2 }' Makefile
@@ -33,6 +33,9 @@ formal: setup ## Prove the handshakes, and that no queue overflows
 
 soak: setup ## Compare the RTL with the model on a billion random logits
 	@$(RUN) python -m qiattn_sim.soak $(ARGS)
+
+bitstream: .venv/.installed ## Build the overlay with Vivado; BOARD=pynq-z2 or pynq-z1, MHZ=150
+	@$(RUN) python -m qiattn_hw.bitstream $(BOARD:%=--board %) $(MHZ:%=--mhz %) $(ARGS)
 
 lint: .venv/.installed ## Check style, formatting and types
 	.venv/bin/ruff check .
