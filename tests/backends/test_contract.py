@@ -1,5 +1,10 @@
-"""What every backend promises."""
+"""What every backend promises.
 
+QIATTN_TEST_BACKENDS, comma separated, names the backends to test in place of the usual ones.
+This file also runs on a board: Python 3.10, numpy 1.21 and no torch.
+"""
+
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,7 +15,8 @@ from qiattn import Config, DeviceError, InputError
 from qiattn.accuracy import distance
 from qiattn.config import ORDERS
 
-BACKENDS = ["torch", "model", "rtl"]
+CHOSEN = os.environ.get("QIATTN_TEST_BACKENDS") or "torch,model,rtl"
+BACKENDS = [name.strip() for name in CHOSEN.split(",")]
 FIXED_POINT = [name for name in BACKENDS if name != "torch"]
 
 
@@ -141,14 +147,17 @@ def test_a_closed_backend_says_so(backend):
         backend.run([0])
 
 
+BAD_OPTIONS = [
+    ("fpga", {}, "unknown backend 'fpga'"),
+    ("rtl", {"lanes": 3}, "lanes must be"),
+    ("model", {"max_row": 20_000}, "max_row must be"),
+    ("torch", {"lanes": 8}, "takes no option 'lanes'"),
+]
+
+
 @pytest.mark.parametrize(
     ("name", "options", "message"),
-    [
-        ("fpga", {}, "unknown backend 'fpga'"),
-        ("rtl", {"lanes": 3}, "lanes must be"),
-        ("model", {"max_row": 20_000}, "max_row must be"),
-        ("torch", {"lanes": 8}, "takes no option 'lanes'"),
-    ],
+    [case for case in BAD_OPTIONS if case[0] in {"fpga", "model", *BACKENDS}],
 )
 def test_bad_options_are_named(name, options, message):
     with pytest.raises(InputError, match=message):

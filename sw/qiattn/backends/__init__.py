@@ -9,11 +9,18 @@ from qiattn.errors import InputError, MissingToolError
 
 __all__ = ["Backend", "Counters", "Result", "open_backend"]
 
-# name: (module, class, the extra that installs what it needs). Imported only when opened.
+_INSTALL = 'in the qiattn checkout, run pip install ".[{}]"'
+_ON_THE_BOARD = (
+    "it runs on the board, in PYNQ's Python. To reach a board from here, "
+    "run qiattn serve on it and use tcp://HOST:PORT"
+)
+
+# name: (module, class, what to do if a package is missing). Imported only when opened.
 _BACKENDS = {
-    "torch": ("qiattn.backends.torch", "TorchBackend", "torch"),
-    "model": ("qiattn.backends.model", "ModelBackend", ""),
-    "rtl": ("qiattn_sim.backend", "RtlBackend", "rtl"),
+    "torch": ("qiattn.backends.torch", "TorchBackend", _INSTALL.format("torch")),
+    "model": ("qiattn.backends.model", "ModelBackend", "install qiattn again"),
+    "rtl": ("qiattn_sim.backend", "RtlBackend", _INSTALL.format("rtl")),
+    "pynq": ("qiattn.board.backend", "PynqBackend", _ON_THE_BOARD),
 }
 
 
@@ -21,14 +28,11 @@ def open_backend(name: str = "torch", **options: Any) -> Backend:
     """Open a backend by name. ``model`` and ``rtl`` take ``lanes`` and ``max_row``."""
     if name not in _BACKENDS:
         raise InputError(f"unknown backend {name!r}: choose one of {', '.join(_BACKENDS)}")
-    module, class_name, extra = _BACKENDS[name]
+    module, class_name, remedy = _BACKENDS[name]
     try:
         backend_class: type[Backend] = getattr(import_module(module), class_name)
         if unknown := sorted(options.keys() - signature(backend_class).parameters.keys()):
             raise InputError(f"the {name} backend takes no option {unknown[0]!r}")
         return backend_class(**options)
     except ModuleNotFoundError as error:
-        raise MissingToolError(
-            f"the {name} backend needs {error.name}: in the qiattn checkout, run "
-            f'pip install ".[{extra}]"'
-        ) from error
+        raise MissingToolError(f"the {name} backend needs {error.name}: {remedy}") from error
