@@ -1,0 +1,1 @@
+"""The PYNQ overlay, built with Vivado: ``make bitstream``."""

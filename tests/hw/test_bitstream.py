@@ -1,0 +1,304 @@
+"""`make bitstream`, with tclsh and recording commands in Vivado's place."""
+
+import json
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter, defaultdict
+from pathlib import Path
+from xml.etree import ElementTree
+
+import filelock
+import pytest
+from click.testing import CliRunner
+
+from qiattn.board import design
+from qiattn.errors import InputError, QiattnError
+from qiattn_hw import tools
+from qiattn_hw.bitstream import boards, handoff, wrapper
+from qiattn_hw.bitstream.__main__ import main
+from qiattn_sim.build import WAIVERS
+
+CORE, DMA = design.CORE_CELL, design.DMA_CELL
+COMMAND = [sys.executable, "-m", "qiattn_hw.bitstream"]
+PRODUCTS = ["qiattn.bit", "qiattn.hwh", "qiattn.json"]
+
+# The pins of AMD's IP that this design must connect, as PYNQ's base.tcl spells them.
+IP_PINS = {
+    "processing_system7": "DDR FIXED_IO FCLK_CLK0 FCLK_RESET0_N IRQ_F2P M_AXI_GP0 M_AXI_GP0_ACLK"
+    " S_AXI_HP0 S_AXI_HP0_ACLK S_AXI_HP2 S_AXI_HP2_ACLK",
+    "proc_sys_reset": "slowest_sync_clk ext_reset_in interconnect_aresetn peripheral_aresetn",
+    "axi_dma": "S_AXI_LITE M_AXI_MM2S M_AXI_S2MM M_AXIS_MM2S S_AXIS_S2MM s_axi_lite_aclk"
+    " m_axi_mm2s_aclk m_axi_s2mm_aclk axi_resetn mm2s_introut s2mm_introut",
+    "axi_interconnect": "ACLK ARESETN S00_AXI S00_ACLK S00_ARESETN",
+    "xlconcat": "dout",
+}
+
+
+@pytest.fixture(scope="module")
+def path_with_vivado(tmp_path_factory):
+    tclsh = shutil.which("tclsh")
+    assert tclsh, "tclsh is needed: run `make setup`"
+    script = Path(__file__).with_name("vivado_stand_in.tcl")
+    vivado = tmp_path_factory.mktemp("AMD tools") / "vivado"
+    vivado.write_text(f'#!/bin/sh\nexec {shlex.join([tclsh, str(script)])} "$@"\n')
+    vivado.chmod(0o755)
+    return f"{vivado.parent}{os.pathsep}{os.environ['PATH']}"
+
+
+class Built:
+    """A default build by the real command, in a folder that Vivado would refuse."""
+
+    def __init__(self, checkout, path):
+        env = os.environ | {"PATH": path}
+        self.done = subprocess.run(
+            COMMAND, cwd=checkout, env=env, capture_output=True, text=True, timeout=300
+        )
+        assert self.done.returncode == 0, self.done.stderr
+        self.folder = checkout / "build"
+        self.work = self.folder / "qiattn.vivado"
+        self.record = [row.split("\t") for row in (self.work / "calls.tsv").read_text().split("\n")]
+        self.config = handoff.read(self.folder / "qiattn.hwh")
+        self.wires, self.buses = self.calls("connect_bd_net"), self.calls("connect_bd_intf_net")
+
+    def calls(self, command):
+        return [words[1:] for words in self.record if words[0] == command]
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory, path_with_vivado):
+    return Built(tmp_path_factory.mktemp("Zoë's [new] $designs {1"), path_with_vivado)
+
+
+@pytest.fixture(scope="module")
+def module(built):
+    """The wrapper as Yosys reads it, around the ports of the generated core."""
+    script = (
+        f"read_verilog -lib qiattn_core.v; read_verilog {wrapper.MODULE}.v;"
+        f" hierarchy -check -top {wrapper.MODULE}; write_json ports.json"
+    )
+    tools.run([tools.find("yosys").path, "-q", "-p", script], cwd=built.work, timeout_s=120)
+    modules = json.loads((built.work / "ports.json").read_text())["modules"]
+    return modules[wrapper.MODULE] | {"core_ports": modules["qiattn_core"]["ports"]}
+
+
+def interfaces(module):
+    """Each interface that Vivado is told of, and the width of each of its members."""
+    found = defaultdict(dict)
+    for name, port in module["ports"].items():
+        _, interface, member = module["netnames"][name]["attributes"]["X_INTERFACE_INFO"].split()
+        found[interface][member] = len(port["bits"])
+    return found
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, path_with_vivado):
+    """Runs the command over an earlier build's files. The Verilog is left out, for speed."""
+    monkeypatch.setenv("PATH", path_with_vivado)
+    monkeypatch.setattr(wrapper, "sources", lambda: {"empty.v": ""})
+    for name in [*PRODUCTS, "qiattn_timing.rpt"]:
+        (tmp_path / name).write_text("earlier")
+
+    def run(*options, **outcome):
+        env = {f"STAND_IN_{name.upper()}": value for name, value in outcome.items()}
+        return CliRunner().invoke(main, ["--folder", str(tmp_path), *options], env=env)
+
+    return run
+
+
+def products_in(folder):
+    return [path for name in PRODUCTS for path in folder.glob(name)] + [*folder.rglob("*.bit")]
+
+
+def assert_ends(pid_file):
+    command = ["ps", "-o", "stat=", "-p", pid_file.read_text().strip()]
+    deadline = time.monotonic() + 10
+    while subprocess.run(command, capture_output=True, text=True).stdout.strip()[:1] not in "Z":
+        assert time.monotonic() < deadline, "one of Vivado's runs is still going"
+        time.sleep(0.05)
+
+
+def test_a_build_leaves_the_overlay_and_reports_the_real_clock(built):
+    reports = [f"qiattn_{kind}.rpt" for kind in ("timing", "utilization", "drc")]
+    assert {*PRODUCTS, *reports, "qiattn.log"} <= {path.name for path in built.folder.iterdir()}
+    assert "142.857 MHz (150 asked for)" in built.done.stdout
+    assert "setup 0.412 ns, hold 0.021 ns" in built.done.stdout
+    assert "placing and routing" in built.done.stderr
+    assert "Warning" not in built.done.stderr
+
+
+def test_steps_run_in_order_with_no_ip_version_pinned(built):
+    steps = "create_project validate_bd_design generate_target launch_runs open_run write_bitstream"
+    commands = [words[0] for words in built.record]
+    assert sorted(steps.split(), key=commands.index) == steps.split()
+    assert built.calls("launch_runs") == [["synth_1"], ["impl_1"]]
+    assert {call[3].count(":") for call in built.calls("create_bd_cell") if call[1] == "ip"} == {2}
+
+
+def test_every_pin_connected_exists_and_none_is_open(built, module):
+    pins = {call[-1] for call in built.calls("create_bd_intf_port")}
+    for _, _, _, kind, cell in built.calls("create_bd_cell"):
+        ip = kind.split(":")[-1]
+        names = [*interfaces(module)] if kind == wrapper.MODULE else IP_PINS[ip].split()
+        for index in range(int(built.config.get((cell, "NUM_MI"), 0))):
+            names += [f"M{index:02}_{pin}" for pin in ("AXI", "ACLK", "ARESETN")]
+        names += [f"In{index}" for index in range(int(built.config.get((cell, "NUM_PORTS"), 0)))]
+        pins |= {f"{cell}/{name}" for name in names}
+
+    ends = Counter([load for _, load in built.wires] + [end for bus in built.buses for end in bus])
+    assert {*ends, *(driver for driver, _ in built.wires)} == pins
+    assert set(ends.values()) == {1}
+
+
+def test_one_clock_and_its_resets_reach_everything(built):
+    for driver, load in built.wires:
+        assert load.lower().endswith("clk") == (driver == "ps/FCLK_CLK0")
+        assert load.lower().endswith("resetn") == driver.startswith("reset/")
+
+
+def test_data_goes_from_hp0_through_the_core_to_hp2(built):
+    paths = {
+        (master, slave)
+        for master, entry in built.buses
+        for way_out, slave in built.buses
+        if entry.endswith("/S00_AXI") and way_out.startswith(entry.replace("S00_AXI", "M"))
+    }
+    assert paths == {
+        ("ps/M_AXI_GP0", f"{CORE}/s_axi"),
+        ("ps/M_AXI_GP0", f"{DMA}/S_AXI_LITE"),
+        (f"{DMA}/M_AXI_MM2S", "ps/S_AXI_HP0"),
+        (f"{DMA}/M_AXI_S2MM", "ps/S_AXI_HP2"),
+    }
+    assert [f"{DMA}/M_AXIS_MM2S", f"{CORE}/s_axis"] in built.buses
+    assert [f"{CORE}/m_axis", f"{DMA}/S_AXIS_S2MM"] in built.buses
+
+
+def test_addresses_widths_and_interrupts_are_the_drivers(built, module):
+    mapped = {c[6]: (c[5], int(c[1], 0), int(c[3], 0)) for c in built.calls("assign_bd_address")}
+    assert mapped == {
+        f"{CORE}/s_axi/reg0": ("ps/Data", design.CORE_ADDRESS, design.ADDRESS_RANGE),
+        f"{DMA}/S_AXI_LITE/Reg": ("ps/Data", design.DMA_ADDRESS, design.ADDRESS_RANGE),
+        "ps/S_AXI_HP0/HP0_DDR_LOWOCM": (f"{DMA}/Data_MM2S", 0, 512 << 20),
+        "ps/S_AXI_HP2/HP2_DDR_LOWOCM": (f"{DMA}/Data_S2MM", 0, 512 << 20),
+    }
+    buses = interfaces(module)
+    assert 1 << buses["s_axi"]["AWADDR"] == 1 << buses["s_axi"]["ARADDR"] == design.ADDRESS_RANGE
+    stream = {"TDATA": 64, "TKEEP": 8, "TLAST": 1, "TVALID": 1, "TREADY": 1}
+    assert buses["s_axis"] == buses["m_axis"] == stream
+    assert [v for (_, name), v in built.config.items() if name.endswith("DATA_WIDTH")] == ["64"] * 6
+    assert int(built.config[DMA, "C_SG_LENGTH_WIDTH"]) == design.DMA_LENGTH_BITS
+    assert {built.config[DMA, f"C_INCLUDE_{x}"] for x in ("SG", "MM2S_DRE", "S2MM_DRE")} == {"0"}
+
+    lines = {f"{DMA}/mm2s_introut": "send", f"{DMA}/s2mm_introut": "receive", f"{CORE}/irq": "core"}
+    numbers = {lines[pin]: 61 + int(load[-1]) for pin, load in built.wires if pin in lines}
+    assert numbers == design.INTERRUPTS
+
+
+def test_the_wrapper_passes_every_port_of_the_core_straight_through(module):
+    connections = module["cells"]["core"]["connections"]
+    assert connections.keys() == module["core_ports"].keys()
+    for name, inner in module["core_ports"].items():
+        outer = module["ports"][name]
+        assert outer["direction"] == inner["direction"]
+        assert connections[name] == outer["bits"][: len(inner["bits"])]
+    assert module["ports"].keys() - connections == {"s_axi_awprot", "s_axi_arprot", "s_axis_tkeep"}
+    clock = module["netnames"]["aclk"]["attributes"]["X_INTERFACE_PARAMETER"]
+    assert clock == "ASSOCIATED_BUSIF s_axis:m_axis:s_axi, ASSOCIATED_RESET aresetn"
+
+
+def test_wrapper_and_core_elaborate_as_verilog_2005(built):
+    command = [tools.find("verilator").path, "--lint-only", "-Wall", "+1364-2005ext+v", WAIVERS]
+    sources = built.calls("add_files")[0][-1].split()
+    command += ["--top-module", wrapper.MODULE, *sources]
+    assert "%Warning" not in tools.run(command, cwd=built.work, timeout_s=120)
+
+
+@pytest.mark.parametrize(
+    ("asked", "divisor"),
+    [(250, 4), (166, 6), (150, 7), (142.857, 7), (142, 7), (140, 8), (100, 10), (90, 11), (20, 50)],
+)
+def test_the_clock_is_one_that_the_pll_makes(asked, divisor):
+    assert boards.clock_for(asked) == (divisor,)
+
+
+@pytest.mark.parametrize("asked", [0, -1, 19, 251, 150e6, float("nan")])
+def test_impossible_clocks_are_refused(asked):
+    with pytest.raises(InputError, match="20 to 250 MHz"):
+        boards.clock_for(asked)
+
+
+def test_another_board_clock_and_release_replace_the_earlier_build(run, tmp_path):
+    assert run().exit_code == 0
+    result = run("--board", "Pynq-Z1", "--mhz", "100", "--json", version="2022.1", setup="0.000")
+    record = json.loads(result.stdout)
+    assert record == json.loads((tmp_path / "qiattn.json").read_text())
+    assert (record["board"], record["vivado"], record["clock_mhz"]) == ("pynq-z1", "2022.1", 100)
+    assert handoff.read(tmp_path / "qiattn.hwh")["ps", "PCW_FCLK0_PERIPHERAL_DIVISOR0"] == "10"
+
+
+@pytest.mark.parametrize(
+    ("outcome", "message", "reported"),
+    [
+        ({"setup": "-0.001"}, "setup slack is -0.001 ns; try MHZ=125", True),
+        ({"setup": "-1.2"}, "try MHZ=112", True),
+        ({"hold": "-0.02"}, "hold slack is -0.02 ns", True),
+        ({"setup": ""}, "timing was not analysed", True),
+        ({"verdict": "Timing constraints are not met."}, "constraint that is not met", True),
+        ({"period": "10.000"}, "timed at 10.000 ns", True),
+        ({"ignore": "c_sg_length_width"}, "C_SG_LENGTH_WIDTH of dma_0 is missing", True),
+        ({"fail": "synth_1"}, "synth_1 did not finish", False),
+        ({"fail": "impl_1"}, "impl_1 did not finish", False),
+        ({"quit": "impl_1"}, "stopped before the end", False),
+        ({"version": "2019.1"}, "2022.1 or later", False),
+    ],
+)
+def test_a_failed_build_names_its_cause_and_leaves_no_overlay(
+    run, tmp_path, outcome, message, reported
+):
+    result = run(**outcome)
+    assert result.exit_code == 1
+    assert message in result.stderr.splitlines()[-1]
+    assert products_in(tmp_path) == []
+    assert (tmp_path / "qiattn_timing.rpt").exists() == reported
+
+
+def test_a_handoff_with_another_clock_or_address_is_refused(built, tmp_path):
+    with pytest.raises(QiattnError, match="DIVISOR0 of ps is 7, not 8"):
+        handoff.check(built.folder / "qiattn.hwh", boards.Clock(8))
+    tree = ElementTree.parse(built.folder / "qiattn.hwh")
+    tree.find(f".//MEMRANGE[@INSTANCE='{CORE}']").set("BASEVALUE", "0x40000000")
+    tree.write(tmp_path / "moved.hwh")
+    with pytest.raises(QiattnError, match=f"is 0x40000000, not {design.CORE_ADDRESS:#x}"):
+        handoff.check(tmp_path / "moved.hwh", boards.Clock(7))
+
+
+def test_a_build_that_cannot_start_keeps_the_earlier_overlay(run, tmp_path, monkeypatch):
+    assert "20 to 250 MHz" in run("--mhz", "1000").stderr
+    assert "pynq-z2" in run("--board", "zcu104").stderr
+    with filelock.FileLock(tmp_path / "qiattn.lock"):
+        assert "another build is running" in run().stderr
+    monkeypatch.setenv("PATH", str(tmp_path))
+    result = run()
+    assert result.exit_code == 1
+    assert result.stderr.startswith("Error: Vivado is needed")
+    assert {(tmp_path / name).read_text() for name in PRODUCTS} == {"earlier"}
+
+
+def test_a_hung_vivado_is_stopped_with_its_runs(run, tmp_path):
+    assert "did not finish in 2 s" in run("--timeout", "2", hang="synth_1").stderr
+    assert products_in(tmp_path) == []
+    assert_ends(tmp_path / "qiattn.vivado/run.pid")
+
+
+def test_ending_the_command_stops_vivado(tmp_path, path_with_vivado):
+    env = os.environ | {"PATH": path_with_vivado, "STAND_IN_HANG": "impl_1"}
+    with subprocess.Popen(COMMAND, cwd=tmp_path, env=env, stderr=subprocess.PIPE) as process:
+        assert any(b"hanging" in line for line in process.stderr)
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(timeout=30) == 1
+    assert products_in(tmp_path / "build") == []
+    assert_ends(tmp_path / "build/qiattn.vivado/run.pid")
