@@ -1,10 +1,14 @@
 """What every backend promises.
 
 QIATTN_TEST_BACKENDS, comma separated, names the backends to test in place of the usual ones.
+serve:NAME stands for tcp:// to a `qiattn serve --backend NAME` that the tests start.
 This file also runs on a board: Python 3.10, numpy 1.21 and no torch.
 """
 
+import json
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,14 +19,35 @@ from qiattn import Config, DeviceError, InputError
 from qiattn.accuracy import distance
 from qiattn.config import ORDERS
 
-CHOSEN = os.environ.get("QIATTN_TEST_BACKENDS") or "torch,model,rtl"
+CHOSEN = (
+    os.environ.get("QIATTN_TEST_BACKENDS") or "torch,model,rtl,serve:torch,serve:model,serve:rtl"
+)
 BACKENDS = [name.strip() for name in CHOSEN.split(",")]
-FIXED_POINT = [name for name in BACKENDS if name != "torch"]
+FIXED_POINT = [name for name in BACKENDS if not name.endswith("torch")]
+
+
+@pytest.fixture(scope="module")
+def address_of():
+    """Starts one server for each backend that it is asked about."""
+    servers, addresses = [], {}
+
+    def start(name):
+        if name not in addresses:
+            command = [sys.executable, "-m", "qiattn", "serve", f"--backend={name}", "--port=0"]
+            servers.append(subprocess.Popen([*command, "--json"], stdout=subprocess.PIPE))
+            addresses[name] = json.loads(servers[-1].stdout.readline())["address"]
+        return addresses[name]
+
+    yield start
+    for server in servers:
+        server.terminate()
+        server.communicate(timeout=30)
 
 
 @pytest.fixture(params=BACKENDS)
-def backend(request):
-    with qiattn.open_backend(request.param) as opened:
+def backend(request, address_of):
+    _, served, name = request.param.rpartition("serve:")
+    with qiattn.open_backend(address_of(name) if served else name) as opened:
         yield opened
 
 

@@ -1,0 +1,179 @@
+"""The ``tcp://`` backend."""
+
+import json
+from collections.abc import Iterable, Iterator
+from numbers import Real
+from pathlib import Path
+from time import perf_counter
+
+import attrs
+import numpy as np
+
+from qiattn.backends.base import Counters, Result, sent_lengths
+from qiattn.backends.tiled import Job, TiledBackend
+from qiattn.config import Config
+from qiattn.errors import DeviceError, InputError
+from qiattn.geometry import Geometry
+from qiattn.service import protocol
+from qiattn.service.address import Address
+from qiattn.service.link import Link, connect
+from qiattn.service.protocol import Buffer, Kind
+
+_MAX_TIMEOUT_S = 86_400
+
+
+@attrs.define(kw_only=True)
+class Timings:
+    """Where one client's calls have spent their time, in seconds, since it was opened.
+
+    Attributes:
+        requests: tiles answered.
+        packing_s: on this machine, making requests and reading replies.
+        waiting_s: on this machine, sending requests and waiting for replies.
+        queue_s: at the server, behind other clients.
+        backend_s: at the server, in its backend.
+    """
+
+    requests: int = 0
+    packing_s: float = 0.0
+    waiting_s: float = 0.0
+    queue_s: float = 0.0
+    backend_s: float = 0.0
+
+    @property
+    def link_s(self) -> float:
+        """The waiting that the queue and the backend do not explain."""
+        return max(0.0, self.waiting_s - self.queue_s - self.backend_s)
+
+
+class TcpBackend(TiledBackend):
+    """The backend behind a ``qiattn serve``.
+
+    Args:
+        address: ``tcp://HOST:PORT``.
+        key_file: the server's key, if it is not in the default place.
+        timeout: the most seconds to wait for one reply.
+
+    Attributes:
+        served: the name of the server's backend, whose ``fixed_point``, ``simulated`` and
+            ``max_row`` this one takes each time that it connects.
+    """
+
+    served: str
+
+    def __init__(
+        self, address: str, *, key_file: str | Path | None = None, timeout: float = 60.0
+    ) -> None:
+        super().__init__(Geometry())
+        if not (isinstance(timeout, Real) and 0 < timeout <= _MAX_TIMEOUT_S):
+            raise InputError(f"timeout must be above 0 and at most {_MAX_TIMEOUT_S} seconds")
+        self._address = Address.parse(address)
+        self._key_file = Path(key_file).expanduser() if key_file else None
+        self._timeout = float(timeout)
+        self._timings = Timings()
+        self._instance = None
+        self._server_totals: dict[str, int] = {}
+        self._totals = attrs.asdict(Counters())
+        self._connect()
+
+    def counters(self) -> Counters:
+        """What the server's backend has counted since this client opened, for all its clients."""
+        with self._exclusive():
+            self._read_status(self._ready_link())
+            return Counters(**self._totals)
+
+    def timings(self) -> Timings:
+        """A copy of the totals so far."""
+        with self._exclusive():
+            return attrs.evolve(self._timings)
+
+    def close(self) -> None:
+        with self._exclusive():
+            super().close()
+            self._link.close()
+
+    def exchange(self, jobs: Iterable[Job]) -> Iterator[np.ndarray]:
+        for body in self._pipeline(Kind.TILE, ((job.request.data,) for job in jobs)):
+            yield np.frombuffer(body, np.uint16, len(body) // 2)
+
+    def _compute(self, rows: np.ndarray, config: Config) -> Result:
+        self._ready_link()  # before packing: a new server may have other lanes
+        timings = self._timings
+        start, waited = perf_counter(), timings.waiting_s
+        result = super()._compute(rows, config) if self.takes_tiles else self._rows_of(rows, config)
+        timings.packing_s += perf_counter() - start - (timings.waiting_s - waited)
+        return result
+
+    def _rows_of(self, rows: np.ndarray, config: Config) -> Result:
+        """For a backend with no core. A tile would round the settings, which torch does not."""
+        count = max(1, self.tile_logits // rows.shape[1])
+        parts = [slice(start, start + count) for start in range(0, len(rows), count)]
+        lengths = sent_lengths(rows)
+        blocks = [(part, slice(lengths[part].max())) for part in parts]
+        bodies = (protocol.encode_rows(rows[block], config) for block in blocks)
+        result = Result.zeros(rows.shape)
+        for block, body in zip(blocks, self._pipeline(Kind.ROWS, bodies), strict=True):
+            answer = protocol.decode_result(body, rows[block].shape)
+            result.probs[block], result.steps[block[0]] = answer
+        return result
+
+    def _pipeline(self, kind: Kind, bodies: Iterable[tuple[Buffer, ...]]) -> Iterator[memoryview]:
+        """Each request's reply, with a window of requests on their way meanwhile."""
+        link = self._ready_link()
+        for body in bodies:
+            start = perf_counter()
+            link.send(kind, *body)
+            self._timings.waiting_s += perf_counter() - start
+            if link.unanswered == protocol.WINDOW:
+                yield self._receive(link)
+        while link.unanswered:
+            yield self._receive(link)
+
+    def _receive(self, link: Link) -> memoryview:
+        timings, start = self._timings, perf_counter()
+        reply = link.receive()
+        timings.waiting_s += perf_counter() - start
+        timings.requests += 1
+        timings.queue_s += reply.queue_s
+        timings.backend_s += reply.backend_s
+        return reply.body
+
+    def _ready_link(self) -> Link:
+        """The link, made anew if it broke or a call was cut short, so no stale reply is taken."""
+        if self._closed:
+            raise DeviceError("the backend is closed")
+        if not self._link.is_ready():
+            self._link.close()
+            self._connect()
+        return self._link
+
+    def _connect(self) -> None:
+        link = connect(self._address, self._key_file, self._timeout)
+        try:
+            self._read_status(link)
+        except BaseException:
+            link.close()
+            raise
+        self._link = link
+
+    def _read_status(self, link: Link) -> None:
+        link.send(Kind.STATUS)
+        body = bytes(link.receive().body)
+        try:
+            status = json.loads(body)
+            self.served = str(status["backend"])
+            self.fixed_point = bool(status["fixed_point"])
+            self.simulated = bool(status["simulated"])
+            self.max_row = int(status["max_row"])
+            self.tile_logits = min(int(status["tile_logits"]), protocol.MAX_LOGITS)
+            self.takes_tiles = status["lanes"] is not None
+            if self.takes_tiles:
+                self.geometry = Geometry(lanes=status["lanes"], max_row=self.max_row)
+            totals = {name: int(status["counters"][name]) for name in self._totals}
+            instance = status["instance"]
+        except (KeyError, TypeError, ValueError) as error:
+            raise DeviceError(f"{self._address} did not describe itself: {error!r}") from error
+        if instance == self._instance:
+            for name, total in totals.items():
+                self._totals[name] += total - self._server_totals[name]
+        self._instance, self._server_totals = instance, totals
