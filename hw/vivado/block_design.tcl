@@ -34,6 +34,7 @@ proc map_segment {space segment offset range} {
 
 proc add_processing_system {} {
     global settings
+    # The boot loader sets DDR up, not the overlay: here the part only sizes the address map.
     add_ip processing_system7 ps {
         PCW_PRESET_BANK0_VOLTAGE {LVCMOS 3.3V}
         PCW_PRESET_BANK1_VOLTAGE {LVCMOS 1.8V}
@@ -45,8 +46,8 @@ proc add_processing_system {} {
         PCW_UIPARAM_DDR_BOARD_DELAY3 0.092
         PCW_UIPARAM_DDR_DQS_TO_CLK_DELAY_0 0.040
         PCW_UIPARAM_DDR_DQS_TO_CLK_DELAY_1 0.058
-        PCW_UIPARAM_DDR_DQS_TO_CLK_DELAY_2 -0.009
-        PCW_UIPARAM_DDR_DQS_TO_CLK_DELAY_3 -0.033
+        PCW_UIPARAM_DDR_DQS_TO_CLK_DELAY_2 0.000
+        PCW_UIPARAM_DDR_DQS_TO_CLK_DELAY_3 0.000
         PCW_USE_M_AXI_GP0 1
         PCW_USE_S_AXI_HP0 1
         PCW_S_AXI_HP0_DATA_WIDTH 64
@@ -113,7 +114,12 @@ proc create_block_design {} {
     add_processing_system
     add_ip proc_sys_reset reset
     create_bd_cell -type module -reference $settings(module) $core
-    add_ip axi_dma $dma [list \
+    # Otherwise Vivado derives these two widths from whatever is connected.
+    add_ip axi_dma $dma {
+        c_m_axi_s2mm_data_width.VALUE_SRC USER
+        c_s_axis_s2mm_tdata_width.VALUE_SRC USER
+    }
+    configure $dma [list \
         c_include_sg 0 \
         c_sg_length_width $settings(dma_length_bits) \
         c_include_mm2s 1 \

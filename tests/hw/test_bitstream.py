@@ -42,7 +42,7 @@ IP_PINS = {
 @pytest.fixture(scope="module")
 def path_with_vivado(tmp_path_factory):
     tclsh = shutil.which("tclsh")
-    assert tclsh, "tclsh is needed: run `make setup`"
+    assert tclsh, "tclsh is needed (Debian, Ubuntu: apt install tcl)"
     script = Path(__file__).with_name("vivado_stand_in.tcl")
     vivado = tmp_path_factory.mktemp("AMD tools") / "vivado"
     vivado.write_text(f'#!/bin/sh\nexec {shlex.join([tclsh, str(script)])} "$@"\n')
@@ -129,6 +129,35 @@ def test_a_build_leaves_the_overlay_and_reports_the_real_clock(built):
     assert "setup 0.412 ns, hold 0.021 ns" in built.done.stdout
     assert "placing and routing" in built.done.stderr
     assert "Warning" not in built.done.stderr
+    record = json.loads((built.folder / "qiattn.json").read_text())
+    assert (record["board"], record["lanes"], record["vivado"]) == ("pynq-z2", 4, "2024.1")
+
+
+@pytest.mark.parametrize(
+    ("variables", "options"),
+    [([], []), (["BOARD=pynq-z1", "MHZ=100"], ["--board", "pynq-z1", "--mhz", "100"])],
+)
+def test_make_passes_on_the_board_and_the_clock(variables, options):
+    command = ["make", "--dry-run", "--old-file=.venv/.installed", "bitstream", *variables]
+    env = {"PATH": os.environ["PATH"]}  # an outer make's own variables stay out
+    printed = subprocess.check_output(
+        command, cwd=Path(__file__).parents[2], env=env, text=True, timeout=30
+    )
+    assert printed.partition(" -m ")[2].split() == [COMMAND[-1], *options]
+
+
+def test_the_chip_and_its_plls_are_the_boards(built):
+    assert built.calls("create_project")[0][-2:] == ["-part", "xc7z020clg400-1"]
+    # As in the designs that PYNQ's images boot from.
+    booted = {
+        "PCW_CRYSTAL_PERIPHERAL_FREQMHZ": "50",
+        "PCW_ARMPLL_CTRL_FBDIV": "26",
+        "PCW_DDRPLL_CTRL_FBDIV": "21",
+        "PCW_IOPLL_CTRL_FBDIV": "20",
+        "PCW_FCLK0_PERIPHERAL_CLKSRC": "IO PLL",
+    }
+    assert {name: built.config["ps", name] for name in booted} == booted
+    assert built.config["ps", "PCW_OVERRIDE_BASIC_CLOCK"] == "1"
 
 
 def test_steps_run_in_order_with_no_ip_version_pinned(built):
@@ -196,6 +225,7 @@ def test_addresses_widths_and_interrupts_are_the_drivers(built, module):
     lines = {f"{DMA}/mm2s_introut": "send", f"{DMA}/s2mm_introut": "receive", f"{CORE}/irq": "core"}
     numbers = {lines[pin]: 61 + int(load[-1]) for pin, load in built.wires if pin in lines}
     assert numbers == design.INTERRUPTS
+    assert built.config["ps", "PCW_IRQ_F2P_MODE"] == "DIRECT"  # REVERSE would count down from 91
 
 
 def test_the_wrapper_passes_every_port_of_the_core_straight_through(module):
@@ -250,6 +280,8 @@ def test_another_board_clock_and_release_replace_the_earlier_build(run, tmp_path
         ({"verdict": "Timing constraints are not met."}, "constraint that is not met", True),
         ({"period": "10.000"}, "timed at 10.000 ns", True),
         ({"ignore": "c_sg_length_width"}, "C_SG_LENGTH_WIDTH of dma_0 is missing", True),
+        ({"ignore": "c_m_axi_s2mm_data_width"}, "C_M_AXI_S2MM_DATA_WIDTH of dma_0", True),
+        ({"ignore": "PCW_S_AXI_HP2_DATA_WIDTH"}, "PCW_S_AXI_HP2_DATA_WIDTH of ps", True),
         ({"fail": "synth_1"}, "synth_1 did not finish", False),
         ({"fail": "impl_1"}, "impl_1 did not finish", False),
         ({"quit": "impl_1"}, "stopped before the end", False),

@@ -9,6 +9,7 @@ from qiattn.errors import QiattnError
 from qiattn_hw.bitstream import boards
 
 _STREAM_BITS = 16 * design.LANES
+_HP_BITS = 64
 
 
 def settings_script(clock: boards.Clock, module: str, sources: Iterable[str]) -> str:
@@ -44,10 +45,14 @@ def check(hwh: Path, clock: boards.Clock) -> None:
         ("ps", "PCW_IOPLL_CTRL_FBDIV"): boards.IO_PLL_MULTIPLIER,
         ("ps", "PCW_FCLK0_PERIPHERAL_DIVISOR0"): clock.divisor,
         ("ps", "PCW_FCLK0_PERIPHERAL_DIVISOR1"): 1,
+        ("ps", "PCW_S_AXI_HP0_DATA_WIDTH"): _HP_BITS,
+        ("ps", "PCW_S_AXI_HP2_DATA_WIDTH"): _HP_BITS,
         (design.DMA_CELL, "C_INCLUDE_SG"): 0,
         (design.DMA_CELL, "C_SG_LENGTH_WIDTH"): design.DMA_LENGTH_BITS,
         (design.DMA_CELL, "C_M_AXIS_MM2S_TDATA_WIDTH"): _STREAM_BITS,
         (design.DMA_CELL, "C_S_AXIS_S2MM_TDATA_WIDTH"): _STREAM_BITS,
+        (design.DMA_CELL, "C_M_AXI_MM2S_DATA_WIDTH"): _STREAM_BITS,
+        (design.DMA_CELL, "C_M_AXI_S2MM_DATA_WIDTH"): _STREAM_BITS,
         (design.DMA_CELL, "BASEVALUE"): design.DMA_ADDRESS,
         (design.CORE_CELL, "BASEVALUE"): design.CORE_ADDRESS,
     }
