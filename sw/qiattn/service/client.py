@@ -65,13 +65,13 @@ class TcpBackend(TiledBackend):
         self, address: str, *, key_file: str | Path | None = None, timeout: float = 60.0
     ) -> None:
         super().__init__(Geometry())
-        if not (isinstance(timeout, Real) and 0 < timeout <= _MAX_TIMEOUT_S):
+        if not (isinstance(timeout, float | Real) and 0 < timeout <= _MAX_TIMEOUT_S):
             raise InputError(f"timeout must be above 0 and at most {_MAX_TIMEOUT_S} seconds")
         self._address = Address.parse(address)
         self._key_file = Path(key_file).expanduser() if key_file else None
         self._timeout = float(timeout)
         self._timings = Timings()
-        self._instance = None
+        self._instance: str | None = None
         self._server_totals: dict[str, int] = {}
         self._totals = attrs.asdict(Counters())
         self._connect()

@@ -10,7 +10,7 @@ import attrs
 import zmq
 
 from qiattn.errors import DeviceError, InputError
-from qiattn.service import keys, protocol
+from qiattn.service import keys, polling, protocol
 from qiattn.service.address import Address
 from qiattn.service.protocol import Buffer, Kind
 
@@ -58,6 +58,7 @@ class Inbox:
         self.waiting: deque[Request] = deque()
         self._clients: dict[bytes, _Client] = {}
         self._last_look = perf_counter()
+        protocol.reuse_frame_memory()
         with ExitStack() as stack:
             context = stack.enter_context(zmq.Context())
             self._socket = socket = stack.enter_context(context.socket(zmq.ROUTER))
@@ -65,14 +66,14 @@ class Inbox:
             socket.ipv6 = address.is_ipv6
             socket.tcp_keepalive = 1  # frees what a client that vanished has left behind
             socket.maxmsgsize = protocol.MAX_BYTES
-            socket.rcvhwm = protocol.WINDOW
+            socket.rcvhwm = 2 * protocol.WINDOW  # ZeroMQ frees room only half a queue at a time
             socket.sndhwm = 4 * protocol.WINDOW  # past this, a client that never reads loses them
             if key:
                 self._require(key, stack)
             try:
                 socket.bind(str(address))
             except zmq.ZMQError as error:
-                cause = zmq.strerror(error.errno)
+                cause = zmq.strerror(error.errno or 0)
                 raise InputError(f"cannot listen on {address}: {cause}") from error
             self.address = Address.parse(socket.getsockopt_string(zmq.LAST_ENDPOINT))
             self.close = stack.pop_all().close
@@ -82,7 +83,7 @@ class Inbox:
         polled = [(self._socket, zmq.POLLIN)]
         ready = zmq.zmq_poll(polled, 0)
         if not ready and wait_ms:
-            ready = zmq.zmq_poll(polled, wait_ms)
+            ready = polling.wait(polled, wait_ms)
             self._last_look = perf_counter()
         now = perf_counter()
         # ZeroMQ keeps no time of arrival: all that is known is that it was since the last look.

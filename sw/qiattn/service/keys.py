@@ -58,5 +58,5 @@ def load(path: Path) -> Key:
         raise InputError(f"other users have access to the key: run chmod 600 {path}")
     if not zmq.has("curve"):
         raise MissingToolError("this pyzmq was built without CURVE, so it cannot use a key")
-    secret = z85.encode(bytes.fromhex(content[1]))  # type: ignore[no-untyped-call]
+    secret = z85.encode(bytes.fromhex(content[1]))
     return Key(zmq.curve_public(secret), secret)

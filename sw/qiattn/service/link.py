@@ -7,7 +7,7 @@ import zmq
 from zmq.utils.monitor import parse_monitor_message
 
 from qiattn.errors import DeviceError, InputError
-from qiattn.service import keys, protocol
+from qiattn.service import keys, polling, protocol
 from qiattn.service.address import Address
 from qiattn.service.protocol import Buffer, Kind
 
@@ -28,8 +28,9 @@ class Link:
         self._address = address
         self._timeout_s = timeout_s
         self._sent = self._received = 0
-        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-        socket = self._socket
+        protocol.reuse_frame_memory()
+        socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+        self._socket = socket
         socket.linger = 0
         socket.ipv6 = address.is_ipv6
         socket.reconnect_ivl = -1  # a new server may have another geometry: start afresh instead
@@ -76,7 +77,7 @@ class Link:
 
     def receive(self) -> protocol.Message:
         """The reply to the oldest unanswered request."""
-        ready = zmq.zmq_poll(self._anything, round(1000 * self._timeout_s))
+        ready = polling.wait(self._anything, round(1000 * self._timeout_s))
         if not ready:
             raise DeviceError(f"{self._address} did not answer within {self._timeout_s:g} s")
         if ready[0][0] is not self._socket:
@@ -102,7 +103,7 @@ class Link:
         question = "is qiattn serve running there?"
         if not zmq.zmq_poll(self._events, _CONNECT_MS):
             raise DeviceError(
-                f"{self._address} is silent after {_CONNECT_MS // 1000} s: {question}"
+                f"{self._address} is silent after {_CONNECT_MS / 1000:g} s: {question}"
             )
         event = parse_monitor_message(self._monitor.recv_multipart())["event"]
         if event == zmq.EVENT_DISCONNECTED:

@@ -16,6 +16,7 @@ from qiattn import tile
 from qiattn.backends.base import Result
 from qiattn.config import Config
 from qiattn.errors import InputError
+from qiattn.settings import StopRule
 
 VERSION = 1
 #: The most logits in one request, padding included.
@@ -55,6 +56,14 @@ class Message(NamedTuple):
     body: memoryview
 
 
+def reuse_frame_memory() -> None:
+    """Stop glibc from giving each large frame's pages back, only to fault them in for the next.
+
+    Its thresholds for that rise to fit the largest block freed so far: see mallopt(3).
+    """
+    np.empty(2 * WINDOW * MAX_BYTES, np.uint8)
+
+
 def encode(
     kind: int, number: int, *body: Buffer, queue_s: float = 0.0, backend_s: float = 0.0
 ) -> bytes:
@@ -84,6 +93,9 @@ def measure_tile(body: memoryview, lanes: int) -> tuple[list[int], int]:
     found = (header["magic"], header["version"], header["kind"], header["lanes"])
     if found != (tile.MAGIC, tile.VERSION, tile.KIND_ROWS, lanes):
         raise InputError(f"the tile's header is not version {tile.VERSION} for {lanes} lanes")
+    # A tile that the core refuses is left half sent, and could spoil another client's.
+    if header["rule"] >= len(StopRule):
+        raise InputError(f"the tile's header has an unknown stop rule, {header['rule']}")
     words = body.cast("H")
     lengths, position, end = [], tile.HEADER_WORDS, len(words)
     while position < end:
