@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -68,6 +69,11 @@ def test_matches_the_reference(backend, order):
     probs = backend.run(rows, config)
     assert (probs.shape, probs.dtype) == (rows.shape, np.float16)
     assert np.nanmax(distance(rows, probs, config)) < 4e-4
+
+
+def test_only_a_fixed_point_backend_has_a_least_threshold(backend):
+    with pytest.raises(InputError) if backend.fixed_point else nullcontext():
+        assert backend.run([0, 0], Config(threshold=1e-6)).tolist() == [0.5, 0.5]
 
 
 @fixed_point
