@@ -8,8 +8,11 @@ TOOLS := $(CURDIR)/.tools
 # the tools that must win over older ones on PATH.
 RUN := PATH="$(VENV)/bin:$(TOOLS)/chosen:$$PATH:$(TOOLS)/bin"
 
+# $(call need,PROGRAM,what to do) stops with one line if PROGRAM is missing.
+need = @$(RUN) sh -c 'command -v $(1)' >/dev/null || { echo "$(1) is needed: $(2)" >&2; exit 1; }
+
 .DEFAULT_GOAL := help
-.PHONY: help setup tools demo test sim synth formal soak bitstream lint
+.PHONY: help setup tools test-tools vivado demo test sim synth formal soak bitstream lint
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  make %-9s %s\n", $$1, $$2 }' Makefile
@@ -19,7 +22,7 @@ setup: tools .venv/.installed ## Create .venv; fetch Verilator and Yosys unless 
 demo: setup ## Run a pretrained language model through the simulated core
 	@$(RUN) qiattn demo
 
-test: setup ## Run every test, the cocotb testbenches included
+test: setup test-tools .board/.installed ## Run every test, the cocotb testbenches included
 	$(RUN) pytest tests sim/tb $(ARGS)
 
 sim: setup ## Run the cocotb testbenches; WAVES=1 writes traces
@@ -34,7 +37,7 @@ formal: setup ## Prove the handshakes, and that no queue overflows
 soak: setup ## Compare the RTL with the model on a billion random logits
 	@$(RUN) python -m qiattn_sim.soak $(ARGS)
 
-bitstream: .venv/.installed ## Build the overlay with Vivado; BOARD=pynq-z2 or pynq-z1, MHZ=150
+bitstream: vivado .venv/.installed ## Build the overlay with Vivado; BOARD=pynq-z2 or pynq-z1, MHZ=150
 	@$(RUN) python -m qiattn_hw.bitstream $(BOARD:%=--board %) $(MHZ:%=--mhz %) $(ARGS)
 
 lint: .venv/.installed ## Check style, formatting and types
@@ -46,6 +49,17 @@ lint: .venv/.installed ## Check style, formatting and types
 tools:
 	@scripts/setup-tools.sh "$(TOOLS)"
 
+test-tools: tools
+	$(call need,tclsh,apt install tclsh)
+
+vivado:
+	$(call need,vivado,install Vivado 2022.1 or 2024.1 and source its settings64.sh)
+
 .venv/.installed: pyproject.toml constraints.txt
 	@scripts/setup-venv.sh "$(PYTHON)" "$(VENV)"
+	@touch $@
+
+# An environment like the board's, for the driver's tests.
+.board/.installed: pyproject.toml constraints.txt scripts/setup-board-env.sh
+	@scripts/setup-board-env.sh "$(CURDIR)/.board"
 	@touch $@

@@ -19,6 +19,7 @@ class RtlBackend(TiledBackend):
     """The core's Verilog under Verilator, fed and drained as fast as it will go."""
 
     tile_logits = 1 << 23
+    simulated = True
 
     def __init__(self, *, lanes: int = 8, max_row: int = LONGEST_ROW) -> None:
         super().__init__(Geometry(lanes=lanes, max_row=max_row))
@@ -39,7 +40,8 @@ class RtlBackend(TiledBackend):
                 while not core.ended and core.cycle < deadline:
                     core.run(min(deadline - core.cycle, _CYCLES_PER_CALL))
             finally:
-                if not (ended := core.ended):
+                # A refused tile is answered before all of it has gone in.
+                if not (ended := core.ended) or core.sending:
                     self._recover()
             if not ended:
                 raise DeviceError(f"the core did not answer within its {job.cycles} cycles")

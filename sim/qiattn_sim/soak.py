@@ -7,8 +7,8 @@ import numpy as np
 from tqdm import tqdm
 
 from qiattn import open_backend
+from qiattn.diagnostics.stimulus import random_config, random_rows
 from qiattn.geometry import LANE_COUNTS, LONGEST_ROW
-from qiattn_sim.stimulus import random_config, random_rows
 
 _TILE_LOGITS = 200_000
 

@@ -10,8 +10,8 @@ from cocotb.triggers import ClockCycles
 from cocotbext.axi import AxiLiteBus, AxiLiteMaster, AxiStreamBus, AxiStreamSink, AxiStreamSource
 
 from qiattn import fixed, registers, tile
+from qiattn.diagnostics.stimulus import random_config, random_rows
 from qiattn.settings import quantise
-from qiattn_sim.stimulus import random_config, random_rows
 
 #: Simulated time, at 10 ns a cycle.
 TIMEOUT = {"timeout_time": 5, "timeout_unit": "ms"}

@@ -8,8 +8,8 @@ import numpy as np
 from bench import TIMEOUT, Bench
 
 from qiattn.config import ORACLES, ORDERS, Config
+from qiattn.diagnostics.stimulus import random_config
 from qiattn.geometry import LONGEST_ROW, ROWS_IN_FLIGHT
-from qiattn_sim.stimulus import random_config
 
 
 @cocotb.test(**TIMEOUT)

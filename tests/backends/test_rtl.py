@@ -9,8 +9,8 @@ import qiattn
 from qiattn import Config, DeviceError
 from qiattn.backends.tiled import Job
 from qiattn.config import ORACLES, ORDERS
+from qiattn.diagnostics.stimulus import random_config, random_rows
 from qiattn.geometry import LANE_COUNTS, LONGEST_ROW
-from qiattn_sim.stimulus import random_config, random_rows
 
 model = qiattn.open_backend("model")
 

@@ -9,8 +9,8 @@ import qiattn
 from qiattn import Config, formats, tables
 from qiattn.accuracy import distance
 from qiattn.config import ORACLES, ORDERS
+from qiattn.diagnostics.stimulus import random_config, random_rows
 from qiattn.fixed import lanes, scalars
-from qiattn_sim.stimulus import random_config, random_rows
 
 WORST = 1e-3
 run = qiattn.open_backend("model").run

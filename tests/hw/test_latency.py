@@ -5,9 +5,9 @@ import pytest
 
 import qiattn
 from qiattn import Config, InputError
+from qiattn.diagnostics.stimulus import random_rows
 from qiattn.geometry import LANE_COUNTS, LONGEST_ROW
 from qiattn.latency import serial_cycles, tile_cycles
-from qiattn_sim.stimulus import random_rows
 
 
 def simulate(backend, lengths, config):

@@ -1,5 +1,7 @@
 """Backends: the places where rows of logits can be turned into probabilities."""
 
+from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from inspect import signature
 from typing import Any
@@ -9,6 +11,7 @@ from qiattn.errors import InputError, MissingToolError
 
 __all__ = ["Backend", "Counters", "Result", "open_backend"]
 
+_TCP = "tcp://HOST:PORT"
 _INSTALL = 'in the qiattn checkout, run pip install ".[{}]"'
 _ON_THE_BOARD = (
     "it runs on the board, in PYNQ's Python. To reach a board from here, "
@@ -21,16 +24,25 @@ _BACKENDS = {
     "model": ("qiattn.backends.model", "ModelBackend", "install qiattn again"),
     "rtl": ("qiattn_sim.backend", "RtlBackend", _INSTALL.format("rtl")),
     "pynq": ("qiattn.board.backend", "PynqBackend", _ON_THE_BOARD),
+    _TCP: ("qiattn.service.client", "TcpBackend", "install qiattn again"),
 }
 
 
 def open_backend(name: str = "torch", **options: Any) -> Backend:
-    """Open a backend by name. ``model`` and ``rtl`` take ``lanes`` and ``max_row``."""
-    if name not in _BACKENDS:
+    """Open a backend by name.
+
+    ``model`` and ``rtl`` take ``lanes`` and ``max_row``; ``tcp://HOST:PORT`` takes ``key_file``
+    and ``timeout``.
+    """
+    is_address = isinstance(name, str) and name.lower().startswith("tcp://")
+    entry = _BACKENDS.get(_TCP if is_address else name)
+    if entry is None:
         raise InputError(f"unknown backend {name!r}: choose one of {', '.join(_BACKENDS)}")
-    module, class_name, remedy = _BACKENDS[name]
+    module, class_name, remedy = entry
     try:
-        backend_class: type[Backend] = getattr(import_module(module), class_name)
+        backend_class: Callable[..., Backend] = getattr(import_module(module), class_name)
+        if is_address:
+            backend_class = partial(backend_class, name)
         if unknown := sorted(options.keys() - signature(backend_class).parameters.keys()):
             raise InputError(f"the {name} backend takes no option {unknown[0]!r}")
         return backend_class(**options)

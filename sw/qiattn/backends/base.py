@@ -55,6 +55,10 @@ class Backend(ABC):
 
     #: The longest row taken, or None for no limit.
     max_row: int | None = None
+    #: Whether its results equal the fixed-point model's, bit for bit.
+    fixed_point = True
+    #: Whether a simulator stands in for the hardware, so that its wall time means nothing.
+    simulated = False
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -27,6 +27,8 @@ class TiledBackend(Backend):
 
     #: The most logits in one tile, counting each row's padding and length beat.
     tile_logits: int
+    #: False for the client of a server whose backend has no core: its ``exchange`` is refused.
+    takes_tiles = True
 
     def __init__(self, geometry: Geometry) -> None:
         super().__init__()

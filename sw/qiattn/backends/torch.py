@@ -11,6 +11,8 @@ from qiattn.torch.softmax import qi_softmax_with_steps
 class TorchBackend(Backend):
     """Binary16 in and out like every backend, with float32 arithmetic on the CPU between."""
 
+    fixed_point = False
+
     def _compute(self, rows: np.ndarray, config: Config) -> Result:
         # A copy, because torch will not share a read-only array.
         probs, steps = qi_softmax_with_steps(torch.tensor(rows, device="cpu"), config)

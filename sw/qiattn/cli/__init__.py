@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from qiattn import __version__
-from qiattn.cli import demo, doctor, generate, verilog
+from qiattn.cli import demo, doctor, generate, serve, verilog
 from qiattn.errors import QiattnError
 
 # The extra that installs each optional package.
@@ -43,7 +43,14 @@ class _OneLineErrors(click.Group):
 
 @click.group(
     cls=_OneLineErrors,
-    commands=[demo.demo, doctor.doctor, generate.generate, verilog.verilog],
+    commands=[
+        demo.demo,
+        doctor.doctor,
+        generate.generate,
+        serve.keygen,
+        serve.serve,
+        verilog.verilog,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(__version__, prog_name="qiattn")

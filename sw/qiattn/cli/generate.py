@@ -17,7 +17,7 @@ from qiattn.errors import InputError
 @click.command()
 @click.argument("model")
 @click.argument("prompt")
-@click.option("--backend", default="torch", help="Where attention rows go: torch, model or rtl.")
+@click.option("--backend", default="torch", help="torch, model, rtl, pynq or tcp://HOST:PORT.")
 @click.option("--lanes", type=int, help="Logits a cycle, for the model and rtl backends.")
 @click.option("--max-new-tokens", type=click.IntRange(min=1), default=32, help="Most tokens added.")
 @config_options
@@ -52,7 +52,8 @@ def generate(
     if counters:
         summary += f", {counters['rows']:,} attention rows on the {backend} backend"
     if counters and counters["cycles"]:
-        summary += f", {counters['cycles']:,} cycles (simulated)"
+        source = "simulated" if opened and opened.simulated else "counted by the core"
+        summary += f", {counters['cycles']:,} cycles ({source})"
     click.echo(summary, err=True)
 
 

@@ -1,0 +1,1 @@
+"""Checking and timing a backend, for `qiattn doctor` and the notebooks."""

@@ -1,0 +1,63 @@
+"""Runs the board's side in .board, an environment like a PYNQ image's. `make test` creates it."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from qiattn.cli import main
+
+ROOT = Path(__file__).parents[2]
+PYTHON = ROOT / ".board/bin/python"
+ON_THE_BOARD = [PYTHON, "-m", "qiattn_sim.board"]
+
+
+def run(*command, **environment):
+    done = subprocess.run(
+        command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True, timeout=500
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def address():
+    command = [*ON_THE_BOARD, "qiattn", "serve", "--port=0", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+        try:
+            yield json.loads(server.stdout.readline())["address"]
+        finally:
+            server.terminate()
+        assert server.wait(timeout=30) == 0
+
+
+def test_the_driver():
+    run(PYTHON, "-m", "pytest", "-q", "tests/board/driver_cases.py")
+
+
+def test_the_contract():
+    tests = "tests/backends/test_contract.py"
+    run(*ON_THE_BOARD, "pytest", "-q", tests, QIATTN_TEST_BACKENDS="pynq")
+
+
+def test_the_doctor():
+    report = json.loads(run(*ON_THE_BOARD, "qiattn", "doctor", "pynq", "--json"))
+    assert report["self_test"]["differing"] == 0
+    assert report["simulated"]
+    assert (report["packages"]["pynq"], report["packages"]["torch"]) == ("3.1.2", None)
+
+
+def test_a_model_gives_the_same_tokens_through_the_board(tiny_language_model, address):
+    def generate(backend):
+        arguments = [tiny_language_model, "A prompt of some length", "--order=fixed", "--json"]
+        result = CliRunner().invoke(main, ["generate", *arguments, f"--backend={backend}"])
+        assert result.exit_code == 0, result.output
+        return json.loads(result.stdout)
+
+    remote, local = generate(address), generate("model")
+    assert remote["continuation"] == local["continuation"]
+    assert remote["counters"]["rows"] == local["counters"]["rows"] > 100
+    assert remote["counters"]["cycles"] > 0
