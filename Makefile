@@ -12,7 +12,7 @@ RUN := PATH="$(VENV)/bin:$(TOOLS)/chosen:$$PATH:$(TOOLS)/bin"
 need = @$(RUN) sh -c 'command -v $(1)' >/dev/null || { echo "$(1) is needed: $(2)" >&2; exit 1; }
 
 .DEFAULT_GOAL := help
-.PHONY: help setup tools test-tools vivado demo test sim synth formal soak bitstream lint
+.PHONY: help setup tools test-tools vivado demo test sim synth formal soak bitstream rtos hls lint
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  make %-9s %s\n", $$1, $$2 }' Makefile
@@ -40,6 +40,13 @@ soak: setup ## Compare the RTL with the model on a billion random logits
 bitstream: vivado .venv/.installed ## Build the overlay with Vivado; BOARD=pynq-z2 or pynq-z1, MHZ=150
 	@$(RUN) python -m qiattn_hw.bitstream $(BOARD:%=--board %) $(MHZ:%=--mhz %) $(ARGS)
 
+rtos: .venv/.installed ## Cross-compile the firmware; KERNEL_INCLUDE=your kernel's include folder
+	$(call need,$(or $(CROSS),arm-none-eabi-)gcc,apt install gcc-arm-none-eabi)
+	@$(RUN) $(MAKE) --no-print-directory -f rtos/library.mk
+
+hls: .venv/.installed ## Synthesise the C kernel with Vitis HLS
+	@$(RUN) $(MAKE) --no-print-directory -C hw/hls
+
 lint: .venv/.installed ## Check style, formatting and types
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
@@ -51,6 +58,8 @@ tools:
 
 test-tools: tools
 	$(call need,tclsh,apt install tclsh)
+	$(call need,arm-none-eabi-gcc,apt install gcc-arm-none-eabi)
+	$(call need,qemu-system-arm,apt install qemu-system-arm)
 
 vivado:
 	$(call need,vivado,install Vivado 2022.1 or 2024.1 and source its settings64.sh)

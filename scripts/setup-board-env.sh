@@ -23,5 +23,5 @@ fi
 echo "Installing qiattn and pynq into $prefix"
 # pynq needs pkg_resources, and a pycparser that still has its PLY parser. The same Amaranth as
 # .venv's lets the two environments share one compiled simulator.
-"$prefix/bin/pip" install --constraint constraints.txt --editable '.[rtl]' \
+"$prefix/bin/pip" install --quiet --constraint constraints.txt --editable '.[rtl]' \
     'setuptools<=80' 'pycparser<3' numpy==1.21.6 pynq==3.1.2 pytest pytest-timeout hypothesis

@@ -18,4 +18,4 @@ if [ ! -x "$venv/bin/pip" ]; then
     "$python" -m venv "$venv"
 fi
 echo "Installing qiattn and its Python packages into $venv"
-"$venv/bin/pip" install --constraint constraints.txt --editable '.[dev]'
+"$venv/bin/pip" install --quiet --constraint constraints.txt --editable '.[dev]'

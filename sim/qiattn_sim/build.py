@@ -4,6 +4,7 @@ import hashlib
 import os
 import platform
 import tempfile
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from qiattn.geometry import Geometry
 from qiattn_hw import tools
 
 _GLUE = Path(__file__).with_name("glue.cpp")
+GLUE_HEADER = _GLUE.with_suffix(".h")
 #: The Verilator warnings that generated Verilog is excused from, and why.
 WAIVERS = Path(qiattn_hw.__file__).with_name("waivers.vlt")
 _BUILD_TIMEOUT_S = 900
@@ -32,18 +34,28 @@ def cache_folder() -> Path:
 
 def library(geometry: Geometry) -> Path:
     """The library for a geometry, compiled now if these sources have not been before."""
-    path = cache_folder() / f"core-{geometry.lanes}x{geometry.max_row}-{_sources_digest()}.so"
+    name = f"core-{geometry.lanes}x{geometry.max_row}-{_sources_digest()}.so"
+    return cached(name, lambda folder: _compile(geometry, folder))
+
+
+def cached(name: str, build: Callable[[Path], Path]) -> Path:
+    """The cache's file of this name. If it is missing, ``build`` makes it in a scratch folder."""
+    path = cache_folder() / name
     if path.exists():
         return path
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock"), timeout=_BUILD_TIMEOUT_S):
             if not path.exists():
-                _compile(geometry, path)
+                # Make cannot work in a folder whose name has a space, as a home folder's may.
+                with tempfile.TemporaryDirectory() as folder:
+                    partial = path.with_suffix(".partial")
+                    partial.write_bytes(build(Path(folder)).read_bytes())
+                partial.replace(path)
     except Timeout as error:
         raise QiattnError(f"another process has been compiling {path} for too long") from error
     except OSError as error:
-        raise QiattnError(f"cannot compile the core: {error}. Set QIATTN_CACHE") from error
+        raise QiattnError(f"cannot compile {name}: {error}. Set QIATTN_CACHE") from error
     return path
 
 
@@ -60,21 +72,19 @@ def _sources_digest() -> str:
     sources = [*software.glob("*.py"), *software.glob("fixed/*.py"), WAIVERS]
     sources += [path for path in gateware.rglob("*.py") if path.parent.name not in _USERS_OF_CORE]
     digest = hashlib.sha256(f"{version('amaranth')} {platform.platform()}".encode())
-    for source in [*sorted(sources), _GLUE, Path(__file__)]:
+    for source in [*sorted(sources), _GLUE, GLUE_HEADER, Path(__file__)]:
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
 
 
-def _compile(geometry: Geometry, target: Path) -> None:
+def _compile(geometry: Geometry, folder: Path) -> Path:
     from qiattn_hw.verilog import TOP, generate  # Amaranth is slow to import, and seldom needed
 
     verilator = tools.find("verilator")
     notice = f"Compiling the {geometry.lanes}-lane core with Verilator, once"
-    # Make cannot work in a folder whose name has a space, as a home folder's may.
-    with tqdm(bar_format=notice, leave=False, disable=None), tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+    with tqdm(bar_format=notice, leave=False, disable=None):
         (folder / "core.v").write_text(generate(geometry))
-        for source in (_GLUE, WAIVERS):
+        for source in (_GLUE, GLUE_HEADER, WAIVERS):
             (folder / source.name).write_bytes(source.read_bytes())
         command: list[str | Path] = [verilator.path, "--cc", "--exe", "--build", "-j", "0"]
         command += ["-O3", "--x-assign", "fast", "--x-initial", "fast", "--no-timing"]
@@ -88,6 +98,4 @@ def _compile(geometry: Geometry, target: Path) -> None:
             _GLUE.name,
         ]
         tools.run(command, cwd=folder, timeout_s=_BUILD_TIMEOUT_S)
-        partial = target.with_suffix(".partial")
-        partial.write_bytes((folder / "obj_dir/core.so").read_bytes())
-        partial.replace(target)
+    return folder / "obj_dir/core.so"

@@ -71,6 +71,11 @@ class SimulatedCore:
         lanes = self.geometry.lanes
         return self._sink[: (len(self._sink) // lanes - self._streams.sink_beats) * lanes]
 
+    def native(self) -> tuple[object, ...]:
+        """What C needs to clock it: its handle and streams, and the glue's run, read and write."""
+        glue, handle = self._glue, ctypes.c_void_p(self._handle)
+        return handle, ctypes.byref(self._streams), glue.sim_run, glue.sim_read, glue.sim_write
+
     def send(self, words: np.ndarray, *, tlast: bool = True) -> None:
         """Offer the whole beats of a packet, in place of any that is still on offer."""
         self._source = np.ascontiguousarray(words, np.uint16)

@@ -1,25 +1,14 @@
 // Clocks the Verilated core and plays the far ends of its three AXI interfaces.
-// core.py mirrors `Streams` and these signatures.
+// core.py mirrors these signatures.
 
 #include <cstdint>
 #include <cstring>
 
 #include "Vqiattn_core.h"
+#include "glue.h"
 #include "verilated.h"
 
 #define API extern "C" __attribute__((visibility("default")))
-
-// What is still to cross the two streams. Every clock cycle advances it.
-struct Streams {
-    const uint8_t *source;
-    uint64_t source_beats;
-    uint8_t *sink;
-    uint64_t sink_beats;
-    uint64_t cycle;
-    uint8_t source_tlast;  // whether the last source beat carries TLAST
-    uint8_t sink_ended;    // set by TLAST; the sink takes nothing until it is cleared
-    uint8_t irq;
-};
 
 struct Simulation {
     VerilatedContext context;

@@ -11,9 +11,9 @@ import enum
 import numpy as np
 
 from qiattn.bitfields import Field, Fields
-from qiattn.errors import DeviceError
+from qiattn.errors import DeviceError, InputError
 from qiattn.formats import LIMIT_FRAC, U_FRAC, WEIGHT_FRAC
-from qiattn.settings import Settings
+from qiattn.settings import Settings, StopRule
 
 #: As binary16 this is a NaN, and as a length too long, so no valid row passes for a header.
 MAGIC = 0xFE51
@@ -105,6 +105,28 @@ def unpack(
     frame, used = _frame(lengths, lanes, extra_first=False)
     _as_beats(frame, lanes)[used] = _as_beats(reply, lanes)
     return frame[:, : lengths.max()].view(np.float16), STATUS.decode(frame[:, -lanes])
+
+
+def measure(body: memoryview, lanes: int) -> tuple[list[int], int]:
+    """A request's row lengths and steps, once they are known to account for all its bytes."""
+    header_bytes = 2 * HEADER_WORDS
+    if len(body) <= header_bytes or len(body) % (2 * lanes):
+        raise InputError(f"{len(body)} bytes are not a tile of {lanes} lanes")
+    header = HEADER.decode(int.from_bytes(body[:header_bytes], "little"))
+    found = (header["magic"], header["version"], header["kind"], header["lanes"])
+    if found != (MAGIC, VERSION, KIND_ROWS, lanes):
+        raise InputError(f"the tile's header is not version {VERSION} for {lanes} lanes")
+    if header["rule"] >= len(StopRule):
+        raise InputError(f"the tile's header has an unknown stop rule, {header['rule']}")
+    words = body.cast("H")
+    lengths, position, end = [], HEADER_WORDS, len(words)
+    while position < end:
+        length = words[position]
+        lengths.append(length)
+        position += lanes + length + -length % lanes
+    if position != end or len(lengths) != header["rows"]:
+        raise InputError("the tile's rows do not add up to its size")
+    return lengths, header["steps"]
 
 
 def _frame(lengths: np.ndarray, lanes: int, *, extra_first: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -23,6 +23,7 @@ _BACKENDS = {
     "torch": ("qiattn.backends.torch", "TorchBackend", _INSTALL.format("torch")),
     "model": ("qiattn.backends.model", "ModelBackend", "install qiattn again"),
     "rtl": ("qiattn_sim.backend", "RtlBackend", _INSTALL.format("rtl")),
+    "rtos": ("qiattn_sim.rtos.backend", "RtosBackend", _INSTALL.format("rtl")),
     "pynq": ("qiattn.board.backend", "PynqBackend", _ON_THE_BOARD),
     _TCP: ("qiattn.service.client", "TcpBackend", "install qiattn again"),
 }

@@ -12,11 +12,9 @@ from typing import Any, NamedTuple
 import attrs
 import numpy as np
 
-from qiattn import tile
 from qiattn.backends.base import Result
 from qiattn.config import Config
 from qiattn.errors import InputError
-from qiattn.settings import StopRule
 
 VERSION = 1
 #: The most logits in one request, padding included.
@@ -82,29 +80,6 @@ def decode(frame: memoryview) -> Message:
             "install the same qiattn on both"
         )
     return Message(kind, number, queue_s, backend_s, frame[_ENVELOPE.size :])
-
-
-def measure_tile(body: memoryview, lanes: int) -> tuple[list[int], int]:
-    """A request tile's row lengths and steps, once they are known to account for all its bytes."""
-    header_bytes = 2 * tile.HEADER_WORDS
-    if len(body) <= header_bytes or len(body) % (2 * lanes):
-        raise InputError(f"{len(body)} bytes are not a tile of {lanes} lanes")
-    header = tile.HEADER.decode(int.from_bytes(body[:header_bytes], "little"))
-    found = (header["magic"], header["version"], header["kind"], header["lanes"])
-    if found != (tile.MAGIC, tile.VERSION, tile.KIND_ROWS, lanes):
-        raise InputError(f"the tile's header is not version {tile.VERSION} for {lanes} lanes")
-    # A tile that the core refuses is left half sent, and could spoil another client's.
-    if header["rule"] >= len(StopRule):
-        raise InputError(f"the tile's header has an unknown stop rule, {header['rule']}")
-    words = body.cast("H")
-    lengths, position, end = [], tile.HEADER_WORDS, len(words)
-    while position < end:
-        length = words[position]
-        lengths.append(length)
-        position += lanes + length + -length % lanes
-    if position != end or len(lengths) != header["rows"]:
-        raise InputError("the tile's rows do not add up to its size")
-    return lengths, header["steps"]
 
 
 def encode_rows(rows: np.ndarray, config: Config) -> tuple[Buffer, ...]:

@@ -154,6 +154,6 @@ def _job(body: memoryview, backend: TiledBackend) -> Job:
     reply_words = len(body) // 2 - tile.HEADER_WORDS
     if reply_words > (limit := _tile_logits(backend)):
         raise InputError(f"a tile of {reply_words} logits is too large: the limit is {limit}")
-    lengths, steps = protocol.measure_tile(body, backend.geometry.lanes)
+    lengths, steps = tile.measure(body, backend.geometry.lanes)
     cycles = serial_cycles(lengths, steps, backend.geometry)  # refuses a bad length
     return Job(np.frombuffer(body, np.uint16), reply_words, cycles)

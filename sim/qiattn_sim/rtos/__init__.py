@@ -1,0 +1,1 @@
+"""The firmware on a stand-in for its kernel, in virtual time."""

@@ -1,0 +1,193 @@
+"""Submitting tiles to the firmware, and reaping its answers."""
+
+import bisect
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from qiattn import tile
+from qiattn.board import design
+from qiattn.errors import DeviceError, InputError
+from qiattn.geometry import Geometry
+from qiattn.latency import tile_cycles
+from qiattn.rtos import layout
+from qiattn.rtos.layout import Outcome
+
+GEOMETRY = Geometry(lanes=design.LANES)
+_WRAP = 1 << 32
+_LONGEST_DEADLINE_S = 86_400
+
+
+class RingFullError(DeviceError):
+    """No slot or no memory is free. Nothing was submitted: reap some answers, and try again."""
+
+
+class Answer(NamedTuple):
+    """What became of one tile. Times are seconds on the board's clock.
+
+    Attributes:
+        started_s: when its first slice was begun, or NaN.
+        reply: for a tile that is done. It lasts until the next ``submit``.
+    """
+
+    ticket: int
+    outcome: Outcome
+    tile_class: int
+    submitted_s: float
+    started_s: float
+    finished_s: float
+    on_time: bool
+    reply: np.ndarray | None
+
+
+class ClassReport(NamedTuple):
+    """The monitor's record of one class. ``histogram[i]`` counts latencies from ``edges_s[i]``."""
+
+    done: int
+    missed: int
+    refused: int
+    failed: int
+    warning: bool
+    warnings: int
+    warned_s: float
+    histogram: np.ndarray
+    edges_s: np.ndarray
+
+
+class Ring:
+    """The host's end of the shared region. One process, and one thread, may use it at a time.
+
+    Args:
+        memory: the whole region, mapped without caching.
+        clock: reads the firmware's clock, in ticks.
+        doorbell: raises :data:`qiattn.rtos.layout.DOORBELL`.
+
+    Attributes:
+        shared: the region's head, as a record of :data:`qiattn.rtos.layout.SHARED`.
+    """
+
+    def __init__(
+        self, memory: np.ndarray, *, clock: Callable[[], int], doorbell: Callable[[], None]
+    ) -> None:
+        self._bytes = memory.view(np.uint8)
+        self._clock, self._doorbell = clock, doorbell
+        if len(self._bytes) < layout.ARENA_START:
+            raise InputError(f"the region must have over {layout.ARENA_START} bytes")
+        self.shared = shared = np.ndarray((), layout.SHARED.dtype, self._bytes.data)
+        if shared["magic"] != layout.MAGIC:
+            raise DeviceError("the firmware is not running in this region")
+        if shared["version"] != layout.VERSION:
+            raise DeviceError(f"the ring is version {shared['version']}, not {layout.VERSION}")
+        self._size = int(shared["region_bytes"])
+        if self._size > len(self._bytes):
+            raise InputError(f"the region has {self._size} bytes: map all of it")
+        if shared["submitted"] != shared["answered"]:
+            raise DeviceError("the firmware is still working on an earlier client's tiles")
+        self._tick_s = 1e-3 / int(shared["ticks_per_ms"])
+        self._descriptors, self._answers = shared["descriptors"], shared["answers"]
+        self._answered = shared["answered"]
+        self._submitted = self._reaped = int(self._answered)
+        shared["reaped"] = self._reaped
+        self._open: dict[int, tuple[int, ...]] = {}
+        # The arena's blocks in use, as (start, end) in order, between two empty ones.
+        self._blocks = [(0, layout.ARENA_START), (self._size, self._size)]
+
+    @property
+    def outstanding(self) -> int:
+        """Tiles submitted and not yet reaped."""
+        return len(self._open)
+
+    def submit(
+        self, request: np.ndarray, tile_class: int = 0, deadline_s: float | None = None
+    ) -> int:
+        """Hand over a request from :func:`qiattn.tile.pack`, and give its ticket.
+
+        Args:
+            tile_class: 0 is the most urgent.
+            deadline_s: from now. With none, the tile is never refused and never late.
+        """
+        now = self._clock()
+        if tile_class not in range(layout.CLASSES):
+            raise InputError(f"tile_class must be 0 to {layout.CLASSES - 1}, not {tile_class!r}")
+        if deadline_s is not None and not 0 < deadline_s <= _LONGEST_DEADLINE_S:
+            raise InputError(f"deadline_s must be above 0 and at most {_LONGEST_DEADLINE_S}")
+        body = np.ascontiguousarray(request).reshape(-1).view(np.uint8)
+        lengths, steps = tile.measure(body.data, GEOMETRY.lanes)
+        cycles = min(worst_cycles(tuple(lengths), steps), _WRAP - 1)
+        room = -(-len(body) // layout.ALIGNMENT) * layout.ALIGNMENT
+        start = self._allocate(2 * room)
+        self._bytes[start : start + len(body)] = body
+        deadline = layout.NO_DEADLINE
+        if deadline_s is not None:
+            deadline = now + math.ceil(deadline_s / self._tick_s)
+
+        ticket = self._submitted
+        fields = (now, deadline, start, len(body), start + room, cycles, int(tile_class))
+        check = layout.MAGIC - ticket - sum(fields) - (now >> 32) - (deadline >> 32)
+        self._descriptors[ticket % layout.SLOTS] = (*fields, check % _WRAP)
+        self._open[ticket] = fields
+        self.shared["submitted"] = self._submitted = (ticket + 1) % _WRAP
+        self._doorbell()
+        return ticket
+
+    def reap(self) -> list[Answer]:
+        """The answers that have come, in the order that they came. This never waits."""
+        answers = []
+        while self._reaped != int(self._answered):
+            ticket, outcome, started, finished = self._answers[self._reaped % layout.SLOTS].item()
+            if ticket not in self._open:
+                raise DeviceError("the firmware has restarted, or the ring has another client")
+            submitted, deadline, start, size, reply_at, _, tile_class = self._open.pop(ticket)
+            del self._blocks[bisect.bisect(self._blocks, (start, start))]
+            done = outcome == Outcome.DONE
+            reply = self._bytes[reply_at : reply_at + size].view(np.uint16)[: -tile.HEADER_WORDS]
+            answers.append(
+                Answer(
+                    ticket,
+                    Outcome(outcome),
+                    tile_class,
+                    submitted * self._tick_s,
+                    (started or math.nan) * self._tick_s,
+                    finished * self._tick_s,
+                    done and finished <= deadline,
+                    reply if done else None,
+                )
+            )
+            self.shared["reaped"] = self._reaped = (self._reaped + 1) % _WRAP
+        return answers
+
+    def report(self, tile_class: int) -> ClassReport:
+        """What the monitor has recorded since the firmware started."""
+        record = self.shared["classes"][tile_class].copy()
+        return ClassReport(
+            done=int(record["done"]),
+            missed=int(record["missed"]),
+            refused=int(record["refused"]),
+            failed=int(record["failed"]),
+            warning=bool(record["warning"]),
+            warnings=int(record["warnings"]),
+            warned_s=(int(record["warned_at"]) or math.nan) * self._tick_s,
+            histogram=record["histogram"],
+            edges_s=layout.BUCKET_EDGES * self._tick_s,
+        )
+
+    def _allocate(self, size: int) -> int:
+        if size > (arena := self._size - layout.ARENA_START):
+            raise InputError(f"the tile and its reply take {size} bytes: the arena has {arena}")
+        if len(self._open) == layout.SLOTS:
+            raise RingFullError(f"the ring is full: {layout.SLOTS} tiles are outstanding")
+        for place in range(1, len(self._blocks)):
+            start = self._blocks[place - 1][1]
+            if start + size <= self._blocks[place][0]:
+                self._blocks.insert(place, (start, start + size))
+                return start
+        raise RingFullError(f"the ring is full: its arena has no {size} bytes free in one piece")
+
+
+@lru_cache(maxsize=256)
+def worst_cycles(lengths: tuple[int, ...], steps: int) -> int:
+    """The latency formula for the board's core. A model sends the same shapes again and again."""
+    return tile_cycles(lengths, steps, GEOMETRY)
