@@ -23,7 +23,8 @@ extern "C" {
 int qi_header_is_valid(const uint16_t header[QI_TILE_HEADER_WORDS]);
 
 /* Answers a tile whose header is followed by `words` words at `rows`. The reply needs room for as
- * many. Gives 0, or the fault that the core would report. Not re-entrant. */
+ * many. Gives 0, or the fault that the core would report: then discard the reply.
+ * Not re-entrant. */
 uint32_t qi_kernel_tile(const uint16_t header[QI_TILE_HEADER_WORDS], const uint16_t *rows,
                         uint32_t words, uint16_t *reply);
 

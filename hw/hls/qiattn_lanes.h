@@ -7,7 +7,6 @@
 #include "qiattn_arithmetic.h"
 
 #define QI_INLINE static inline __attribute__((always_inline))
-#define QI_RARELY(condition) __builtin_expect((condition), 0)
 #define QI_ONES(bits) ((1u << (bits)) - 1)
 
 /* No finite logit is below QI_LOWEST. -inf becomes QI_MASKED; NaN and +inf become less still. */
@@ -93,10 +92,13 @@ typedef struct {
     int64_t floor; /* in a square's units, with the bias */
 } qi_blend;
 
+/* Saturated just under 1, which rounds to 1. Bounding both ends makes that one ARM instruction. */
 QI_INLINE uint32_t qi_probability(int32_t psi, qi_blend blend)
 {
     const int64_t total = qi_square(psi + blend.shift) + blend.floor;
-    return (uint32_t)(total >> (QI_SQUARE_FRAC - QI_PROB_FRAC));
+    const int32_t probability = (int32_t)(total >> (QI_SQUARE_FRAC - QI_PROB_FRAC));
+    const int32_t most = (1 << QI_PROB_FRAC) - 1, capped = probability < most ? probability : most;
+    return (uint32_t)QI_POSITIVE(capped);
 }
 
 /* A probability has one bit below binary16's smallest step, to round with. */
@@ -104,8 +106,7 @@ QI_INLINE uint16_t qi_to_half(uint32_t probability)
 {
     const uint32_t normal = 2 * QI_IMPLICIT;
     const int drop = __builtin_clz(normal) - __builtin_clz(probability | normal);
-    const int32_t half = (drop << QI_HALF_FRAC) + (int32_t)(((probability >> drop) + 1) >> 1);
-    return (uint16_t)(half < QI_HALF_ONE ? half : QI_HALF_ONE);
+    return (uint16_t)(((probability >> drop) + (uint32_t)drop * normal + 1) >> 1);
 }
 
 #endif

@@ -9,10 +9,12 @@
 #define QI_PRAGMA(text) _Pragma(#text)
 #ifdef __SYNTHESIS__
 #define QI_PASS static
+#define QI_RARELY(condition) (condition)
 #define QI_EACH_POSITION(at, words) for (uint32_t at = 0; at < (words); at++)
 #define QI_PIPELINE QI_PRAGMA(HLS PIPELINE II = 1)
 #else
 #define QI_PASS static __attribute__((noinline))
+#define QI_RARELY(condition) __builtin_expect((condition), 0)
 #define QI_UNROLL(count) QI_PRAGMA(GCC unroll count)
 #define QI_EACH_POSITION(at, words)                              \
     for (uintptr_t beat = 0; beat != (words); beat += QI_LANES)  \
@@ -96,15 +98,16 @@ typedef struct {
     int32_t marked_count;
 } qi_marks;
 
+/* Counts masks as marked if u = 0 is. They add nothing to a sum. */
 QI_PASS qi_marks qi_marking_pass(const int32_t *work, uint32_t words, uint32_t scale,
                                  uint32_t threshold)
 {
     int32_t sum = 0, marked_sum = 0, marked_count = 0;
     QI_EACH_POSITION(at, words) {
         QI_PIPELINE
-        const uint32_t raised = (uint32_t)work[at], amplitude = qi_rescale(raised, scale);
+        const uint32_t amplitude = qi_rescale((uint32_t)work[at], scale);
         sum += qi_psi(amplitude);
-        if (QI_RARELY(amplitude >= threshold) && raised != QI_NOT_LIVE) {
+        if (amplitude >= threshold) {
             marked_sum += qi_psi(amplitude);
             marked_count++;
         }
@@ -140,7 +143,8 @@ QI_PASS void qi_softmax_pass(const int32_t *work, uint32_t words, uint32_t scale
 
 /* Replaces a row's logits with its probabilities, padded to whole beats, and gives its status.
  * `work` is scratch space for as many positions. */
-QI_INLINE uint16_t qi_row(const qi_settings *settings, uint32_t length, uint16_t *row, int32_t *work)
+QI_INLINE uint16_t qi_row(const qi_settings *settings, uint32_t length, uint16_t *row,
+                          int32_t *work)
 {
     const uint32_t words = qi_row_words(length);
     for (uint32_t at = length; at < words; at++)
@@ -157,8 +161,9 @@ QI_INLINE uint16_t qi_row(const qi_settings *settings, uint32_t length, uint16_t
     if (settings->steps && totals.energy &&
         qi_rescale((uint32_t)QI_U_ONE << QI_RAISE, scale) >= threshold) {
         const qi_marks marks = qi_marking_pass(work, words, scale, threshold);
-        counts.marked = marks.marked_count;
-        counts.rest = (int32_t)(words - totals.masks) - marks.marked_count;
+        const int masks_counted = qi_rescale(QI_NOT_LIVE, scale) >= threshold;
+        counts.marked = marks.marked_count - (masks_counted ? (int32_t)totals.masks : 0);
+        counts.rest = (int32_t)(words - totals.masks) - counts.marked;
         steps = qi_recurrence(settings, marks.sums, counts, &gains);
     }
     if (steps)

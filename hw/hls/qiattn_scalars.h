@@ -27,8 +27,9 @@ QI_INLINE uint32_t qi_scale(uint64_t energy)
     const uint32_t complement = QI_ONES(QI_INVERSE_ROOT_ARGUMENT_BITS) - (uint32_t)(energy >> drop);
     const uint32_t index = complement >> QI_INVERSE_ROOT_FRACTION_BITS;
     const uint32_t fraction = complement & QI_ONES(QI_INVERSE_ROOT_FRACTION_BITS);
-    const uint64_t line = ((uint64_t)qi_inverse_root_bases[index] << QI_INVERSE_ROOT_FRACTION_BITS) +
-                          qi_inverse_root_slopes[index] * fraction;
+    const uint64_t base = qi_inverse_root_bases[index];
+    const uint64_t line =
+        (base << QI_INVERSE_ROOT_FRACTION_BITS) + qi_inverse_root_slopes[index] * fraction;
     return (uint32_t)(line >> QI_INVERSE_ROOT_DROP_BITS) >> halvings;
 }
 
@@ -88,7 +89,8 @@ QI_INLINE qi_blend qi_coefficients(const qi_settings *settings, int32_t gain, in
     const int32_t dividend = gain * (1 << (QI_OFFSET_FRAC - QI_PSI_FRAC));
     /* Rounds down on both sides of 0, with one unsigned division. */
     const int32_t sign = dividend < 0 ? -1 : 0;
-    const int32_t offset = count ? (int32_t)((uint32_t)(dividend ^ sign) / (uint32_t)count) ^ sign : 0;
+    const int32_t offset =
+        count ? (int32_t)((uint32_t)(dividend ^ sign) / (uint32_t)count) ^ sign : 0;
     const int64_t square = qi_square(qi_weighted(offset, settings->spread));
     const int64_t floor = (square + (1 << (QI_FLOOR_DROP - 1))) >> QI_FLOOR_DROP;
     const qi_blend blend = {qi_weighted(offset, settings->weight),
