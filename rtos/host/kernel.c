@@ -13,7 +13,8 @@
 
 #define TICK (10 * MILLISECOND)
 #define LOWEST_PRIORITY 32
-#define MOST_TASKS 8
+#define MOST_TASKS 32
+#define LEAST_STACK_BYTES 128
 #define INTERRUPTS 96
 #define STACK_BYTES (1 << 18) /* the PC's frames, and the sanitisers', outgrow the firmware's own */
 
@@ -28,6 +29,7 @@ typedef struct {
 
 API host_state host;
 static task tasks[MOST_TASKS], *running, *last_run;
+static task *tasks_end = tasks; /* past the last one ever made, to keep the searches short */
 static _Alignas(16) char stacks[MOST_TASKS][STACK_BYTES];
 static ucontext_t scheduler;
 static FP handlers[INTERRUPTS];
@@ -54,7 +56,7 @@ void __sanitizer_cov_trace_pc(void) { kernel_spend(host.block); }
 
 static task *most_urgent(void) {
     task *best = NULL;
-    for (task *t = tasks; t < tasks + MOST_TASKS; t++) {
+    for (task *t = tasks; t < tasks_end; t++) {
         if (t->state != READY) continue;
         if (!best || t->made.itskpri < best->made.itskpri ||
             (t->made.itskpri == best->made.itskpri && t->turn < best->turn)) {
@@ -78,6 +80,7 @@ static ER leave(ER result) {
 }
 
 static ER check(ID id) {
+    if (id == TSK_SELF && running) return E_OBJ;
     return id < 1 || id > MOST_TASKS ? E_ID : tasks[id - 1].state == ABSENT ? E_NOEXS : E_OK;
 }
 
@@ -87,10 +90,13 @@ static void enter_task(void) {
 }
 
 ID tk_cre_tsk(const T_CTSK *wanted) {
+    if (wanted->tskatr & ~(ATR)(TA_HLNG | TA_RNG3 | TA_USERBUF)) return leave(E_RSATR);
+    if (wanted->stksz < (wanted->tskatr & TA_USERBUF ? LEAST_STACK_BYTES : 0)) return leave(E_PAR);
     if (wanted->itskpri < 1 || wanted->itskpri > LOWEST_PRIORITY) return leave(E_PAR);
     for (ID id = 1; id <= MOST_TASKS; id++) {
         if (tasks[id - 1].state != ABSENT) continue;
         tasks[id - 1] = (task){.state = DORMANT, .made = *wanted};
+        if (tasks_end < tasks + id) tasks_end = tasks + id;
         return leave(id);
     }
     return leave(E_LIMIT);
@@ -125,8 +131,9 @@ ER tk_slp_tsk(TMO milliseconds) {
     }
     if (milliseconds == TMO_POL) return leave(E_TMOUT);
     self->state = ASLEEP;
-    self->wake_at =
-        milliseconds == TMO_FEVR ? NEVER : last_tick + TICK + (uint64_t)milliseconds * MILLISECOND;
+    self->turn = turns++;
+    const uint64_t timeout = (uint32_t)milliseconds;
+    self->wake_at = milliseconds == TMO_FEVR ? NEVER : last_tick + TICK + timeout * MILLISECOND;
     charge(host.call);
     yield();
     return self->result;
@@ -168,9 +175,12 @@ static void tick(void) {
     charge(host.tick);
     for (;;) {
         task *due = NULL;
-        for (task *t = tasks; t < tasks + MOST_TASKS; t++) {
+        for (task *t = tasks; t < tasks_end; t++) {
             if (t->state != ASLEEP || t->wake_at > last_tick) continue;
-            if (!due || t->wake_at < due->wake_at) due = t;
+            if (!due || t->wake_at < due->wake_at ||
+                (t->wake_at == due->wake_at && t->turn < due->turn)) {
+                due = t;
+            }
         }
         if (!due) return;
         make_ready(due, E_TMOUT);

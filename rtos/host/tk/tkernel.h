@@ -11,10 +11,11 @@ typedef int32_t SZ, TMO;
 typedef uint32_t ATR;
 typedef void (*FP)();
 
-enum { E_OK = 0, E_PAR = -17, E_ID = -18, E_CTX = -25, E_LIMIT = -34 };
+enum { E_OK = 0, E_RSATR = -11, E_PAR = -17, E_ID = -18, E_CTX = -25, E_LIMIT = -34 };
 enum { E_OBJ = -41, E_NOEXS = -42, E_TMOUT = -50 };
 enum { TMO_POL = 0, TMO_FEVR = -1 };
-enum { TA_HLNG = 0x01, TA_USERBUF = 0x20, TA_RNG0 = 0 };
+enum { TA_HLNG = 0x01, TA_USERBUF = 0x20, TA_RNG0 = 0, TA_RNG3 = 0x300 };
+enum { TSK_SELF = 0 };
 
 typedef struct {
     ATR tskatr;
