@@ -4,6 +4,7 @@
 #define GLOBAL_TIMER_LOW 0xF8F00200u
 #define GLOBAL_TIMER_HIGH 0xF8F00204u
 #define GLOBAL_TIMER_CONTROL 0xF8F00208u
+#define INTERRUPT_TARGETS 0xF8F01800u /* a byte for each line, with a bit for each processor */
 #define INTERRUPT_LEVEL 8
 
 uint32_t qi_board_read(uint32_t address) { return *(volatile uint32_t *)(uintptr_t)address; }
@@ -28,6 +29,10 @@ uint64_t qi_board_now(void) {
 }
 
 void qi_board_enable_interrupt(UINT number, BOOL is_level) {
+    /* The kernel's port, and Linux, send every line to processor 0, which may be the other one.
+     * Line 0's byte always names the processor that reads it. */
+    volatile uint8_t *targets = (volatile uint8_t *)(uintptr_t)INTERRUPT_TARGETS;
+    targets[number] = targets[0];
     SetIntMode(number, is_level ? IM_LEVEL : IM_EDGE);
     EnableInt(number, INTERRUPT_LEVEL);
 }
