@@ -41,7 +41,7 @@ bitstream: vivado .venv/.installed ## Build the overlay with Vivado; BOARD=pynq-
 	@$(RUN) python -m qiattn_hw.bitstream $(BOARD:%=--board %) $(MHZ:%=--mhz %) $(ARGS)
 
 rtos: .venv/.installed ## Cross-compile the firmware; KERNEL_INCLUDE=your kernel's include folder
-	$(call need,$(or $(CROSS),arm-none-eabi-)gcc,apt install gcc-arm-none-eabi)
+	$(call need,$(or $(CROSS),arm-none-eabi-)gcc,apt install gcc-arm-none-eabi libnewlib-arm-none-eabi)
 	@$(RUN) $(MAKE) --no-print-directory -f rtos/library.mk
 
 hls: .venv/.installed ## Synthesise the C kernel with Vitis HLS
@@ -58,7 +58,7 @@ tools:
 
 test-tools: tools
 	$(call need,tclsh,apt install tclsh)
-	$(call need,arm-none-eabi-gcc,apt install gcc-arm-none-eabi)
+	$(call need,arm-none-eabi-gcc,apt install gcc-arm-none-eabi libnewlib-arm-none-eabi)
 	$(call need,qemu-system-arm,apt install qemu-system-arm)
 
 vivado:

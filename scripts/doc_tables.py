@@ -5,6 +5,7 @@ from pathlib import Path
 
 from qiattn import registers, tile
 from qiattn.bitfields import Field, Fields
+from qiattn.rtos import layout
 
 DOCS = Path(__file__).parents[1] / "docs"
 _REGION = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -35,7 +36,20 @@ def _registers() -> str:
     return _table(["Offset", "Register, bits", "Access", "Meaning"], rows)
 
 
+def _record(record: layout.Record) -> str:
+    rows = [
+        [f"{record.dtype.fields[name][1]}", f"`{name}{f'[{length}]' if length else ''}`", doc]
+        for name, _, doc, length in record.members
+    ]
+    return _table(["Offset", f"`qi_{record.name}`, {record.dtype.itemsize} bytes", "Meaning"], rows)
+
+
 TABLES = {
+    **{record.name: _record(record) for record in layout.RECORDS},
+    "outcomes": _table(
+        ["`outcome`", "Name", "Meaning"],
+        [[f"{o.value}", f"`{o.name}`", cause] for o, cause in layout.OUTCOME_CAUSES.items()],
+    ),
     "header": _fields(tile.HEADER),
     "status": _fields(tile.STATUS),
     "faults": _table(

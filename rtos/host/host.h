@@ -8,7 +8,7 @@
 
 #define API __attribute__((visibility("default")))
 #define NEVER UINT64_MAX
-#define MILLISECOND 1000000000ull
+#define MILLISECOND UINT64_C(1000000000)
 
 /* qiattn_sim.rtos.system mirrors this, and fills in the first part. */
 typedef struct {

@@ -42,7 +42,7 @@ static void record_job(const qi_job *job, uint64_t now) {
         record->done++;
         record->missed += now > given->deadline;
         record->histogram[bucket(latency)]++;
-        /* Tiles with under a quarter of their time to spare are what makes the warning early. */
+        /* Counting tiles that used over 80% of their time is what makes the warning early. */
         at_risk = now > given->deadline || given->deadline - now < latency >> 2;
     } else if (job->outcome == QI_OUTCOME_OVERLOAD) {
         record->refused++;

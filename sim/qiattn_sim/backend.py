@@ -40,12 +40,13 @@ class RtlBackend(TiledBackend):
                 while not core.ended and core.cycle < deadline:
                     core.run(min(deadline - core.cycle, _CYCLES_PER_CALL))
             finally:
+                ended, reply = core.ended, core.received
                 # A refused tile is answered before all of it has gone in.
-                if not (ended := core.ended) or core.sending:
+                if not ended or core.sending:
                     self._recover()
             if not ended:
                 raise DeviceError(f"the core did not answer within its {job.cycles} cycles")
-            yield core.received
+            yield reply
 
     def _recover(self) -> None:
         self._core.send(np.empty(0))

@@ -21,7 +21,8 @@ from qiattn.accuracy import distance
 from qiattn.config import ORDERS
 
 CHOSEN = (
-    os.environ.get("QIATTN_TEST_BACKENDS") or "torch,model,rtl,rtos,serve:torch,serve:model,serve:rtl"
+    os.environ.get("QIATTN_TEST_BACKENDS")
+    or "torch,model,rtl,rtos,serve:torch,serve:model,serve:rtl"
 )
 BACKENDS = [name.strip() for name in CHOSEN.split(",")]
 FIXED_POINT = [name for name in BACKENDS if not name.endswith("torch")]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import qiattn
-from qiattn import Config, DeviceError
+from qiattn import Config, DeviceError, tile
 from qiattn.backends.tiled import Job
 from qiattn.config import ORACLES, ORDERS
 from qiattn.diagnostics.stimulus import random_config, random_rows
@@ -76,6 +76,13 @@ def test_a_large_input_is_cut_into_tiles():
     backend = qiattn.open_backend("rtl")
     backend.tile_logits = 1000
     assert_equals_model(backend, random_rows(rng, rng.integers(1, 300, 50)), Config.paper())
+
+
+def test_a_refused_tile_does_not_swallow_the_next():
+    backend = qiattn.open_backend("rtl")
+    (reply,) = backend.exchange([Job(np.zeros(8000, np.uint16), 16, 1000)])
+    assert tile.STATUS.decode(int(reply[-8]))["fault"] == tile.Fault.BAD_HEADER
+    assert_equals_model(backend, np.arange(9.0), Config.paper())
 
 
 def test_a_core_that_is_left_waiting_times_out_and_recovers():

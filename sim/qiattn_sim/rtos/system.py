@@ -7,7 +7,7 @@ import math
 import shutil
 import tempfile
 import weakref
-from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +23,15 @@ from qiattn.rtos.ring import GEOMETRY, Answer, Ring, worst_cycles
 from qiattn_sim.core import SimulatedCore
 from qiattn_sim.rtos.build import library
 
+#: What the board makes when the bitstream asks for 150.
+CLOCK_MHZ = 1000 / 7
 _PICOSECOND = 1e-12
 # Python sees Ctrl-C only between calls into the simulator.
 _LONGEST_CALL_PS = 10**10
 _LARGEST_REGION = 1 << 31
 _BUFFERS = 3
 
-_non_negative = attrs.validators.ge(0)
+_non_negative = attrs.validators.ge(0.0)
 
 
 @attrs.frozen(kw_only=True)
@@ -40,10 +42,10 @@ class Costs:
     """
 
     block: float = attrs.field(default=8, validator=_non_negative)
-    call: float = attrs.field(default=50, validator=_non_negative)
-    task_switch: float = attrs.field(default=40, validator=_non_negative)
-    interrupt: float = attrs.field(default=70, validator=_non_negative)
-    tick: float = attrs.field(default=100, validator=_non_negative)
+    call: float = attrs.field(default=115, validator=_non_negative)
+    task_switch: float = attrs.field(default=280, validator=_non_negative)
+    interrupt: float = attrs.field(default=60, validator=_non_negative)
+    tick: float = attrs.field(default=400, validator=_non_negative)
     instruction_ns: float = attrs.field(default=1e3 / 650, validator=_non_negative)
     register_access_ns: float = attrs.field(default=150, validator=_non_negative)
     dma_start_ns: float = attrs.field(default=300, validator=_non_negative)
@@ -94,7 +96,7 @@ class System:
         rtl: bool = True,
         slice_cycles: int | None = None,
         region_bytes: int = 256 << 20,
-        clock_mhz: float = 1000 / 7,
+        clock_mhz: float = CLOCK_MHZ,
         costs: Costs = Costs(),
     ) -> None:
         if not layout.ARENA_START < region_bytes <= _LARGEST_REGION:
@@ -115,7 +117,7 @@ class System:
         if self.core:
             native.host_use_rtl(*self.core.native())
         else:
-            native.host_use_formula(_time_tile)
+            native.host_use_formula(_TIME_TILE)
         padded = np.zeros(region_bytes + layout.ALIGNMENT, np.uint8)
         self.memory = padded[-padded.ctypes.data % layout.ALIGNMENT :][:region_bytes]
         settings = map(ctypes.c_uint32, (region_bytes, Policy(policy), slice_cycles or 0))
@@ -160,23 +162,28 @@ def _private_copy() -> ctypes.CDLL:
     original = library()
     with tempfile.TemporaryDirectory(dir=original.parent) as folder:
         native = ctypes.CDLL(str(shutil.copy(original, Path(folder))))
-    weakref.finalize(native, _ctypes.dlclose, native._handle).atexit = False  # type: ignore[attr-defined]
+    weakref.finalize(native, _ctypes.dlclose, native._handle).atexit = False
     return native
 
 
-def timing(lengths: Sequence[int], steps: int) -> tuple[int, int, int]:
+@lru_cache(maxsize=1024)
+def timing(rows: tuple[int, ...], steps: int) -> tuple[int, int, int]:
     """A tile's latency, interval and lead in cycles, as rtos/host/formula.c defines them."""
-    rows = tuple(lengths)
     # Enough copies to fill the core, after which each one more adds the same.
     copies = -(-2 * ROWS_IN_FLIGHT // len(rows))
     latency = worst_cycles(rows, steps)
     interval = worst_cycles(rows * (copies + 1), steps) - worst_cycles(rows * copies, steps)
-    buffered = _BUFFERS * GEOMETRY.buffer_beats + SLACK_BEATS
-    held = min(buffered, ROWS_IN_FLIGHT * interval // len(rows))
+    held = _BUFFERS * GEOMETRY.buffer_beats + SLACK_BEATS
+    if len(rows) >= ROWS_IN_FLIGHT:
+        held = min(held, ROWS_IN_FLIGHT * interval // len(rows))
     return latency, interval, max(held, latency - interval)
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_uint32, ctypes.POINTER(ctypes.c_uint64 * 3))
 def _time_tile(address: int, size: int, found: Any) -> None:
     request = memoryview((ctypes.c_char * size).from_address(address)).cast("B")
-    found.contents[:] = timing(*tile.measure(request, GEOMETRY.lanes))
+    lengths, steps = tile.measure(request, GEOMETRY.lanes)
+    found.contents[:] = timing(tuple(lengths), steps)
+
+
+_TIMING = ctypes.POINTER(ctypes.c_uint64 * 3)
+_TIME_TILE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_uint32, _TIMING)(_time_tile)

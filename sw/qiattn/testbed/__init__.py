@@ -1,0 +1,1 @@
+"""The latency testbed: workloads, measurements, projections and reports."""

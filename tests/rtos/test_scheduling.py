@@ -1,0 +1,54 @@
+"""Figures in virtual time, which are exact. benchmarks/scheduling.py has the full study."""
+
+import numpy as np
+import pytest
+
+from qiattn.rtos.layout import Policy
+from qiattn_sim.rtos.system import CLOCK_MHZ, System
+from qiattn_sim.rtos.traffic import (
+    MIX,
+    Stream,
+    bursty_schedule,
+    play,
+    throughput_lost,
+    violation_rates,
+)
+
+SMALL_MIX = (
+    Stream("tiny", (128,) * 12, 0, share=0.03),
+    Stream("decode", (1024,) * 32, 1, share=0.27),
+    Stream("causal", tuple(range(1, 700)), 2, share=0.2),
+    Stream("long", (16_384,) * 40, 3, share=0.5),
+)
+
+
+@pytest.mark.parametrize("policy", [Policy.FIFO, Policy.PRIORITY])
+def test_the_formula_keeps_time_with_the_rtl(policy):
+    schedule = bursty_schedule(SMALL_MIX, 300, 0.8, CLOCK_MHZ)
+    formula, rtl = (
+        play(System(policy=policy, rtl=rtl), SMALL_MIX, schedule) for rtl in (False, True)
+    )
+    assert np.median(abs(formula - rtl)) < 10e-6
+    # A microsecond decides whether a tile just makes a slice boundary, or waits for the next.
+    for index in range(len(SMALL_MIX)):
+        own = schedule.streams == index
+        assert formula[own].mean() == pytest.approx(rtl[own].mean(), rel=0.1)
+
+
+def test_priority_spares_the_urgent_class_at_high_load():
+    schedule = bursty_schedule(MIX, 10_000, 0.9, CLOCK_MHZ)
+    fifo, priority = (
+        violation_rates(MIX, schedule, play(System(policy=policy, rtl=False), MIX, schedule))
+        for policy in (Policy.FIFO, Policy.PRIORITY)
+    )
+    assert fifo[0] > max(10 * priority[0], 0.1)
+
+
+def test_the_tasks_cost_the_core_under_one_percent():
+    assert 0 < throughput_lost(MIX, bursty_schedule(MIX, 100, 1, CLOCK_MHZ).streams) < 0.01
+
+
+def test_a_run_repeats_exactly():
+    schedule = bursty_schedule(MIX, 300, 1.2, CLOCK_MHZ)
+    first, second = (play(System(rtl=False), MIX, schedule) for _ in range(2))
+    assert first.tolist() == second.tolist()
