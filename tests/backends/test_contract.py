@@ -20,10 +20,8 @@ from qiattn import Config, DeviceError, InputError
 from qiattn.accuracy import distance
 from qiattn.config import ORDERS
 
-CHOSEN = (
-    os.environ.get("QIATTN_TEST_BACKENDS")
-    or "torch,model,rtl,rtos,serve:torch,serve:model,serve:rtl"
-)
+USUAL = "torch,model,rtl,rtos,serve:torch,serve:model,serve:rtl"
+CHOSEN = os.environ.get("QIATTN_TEST_BACKENDS") or USUAL
 BACKENDS = [name.strip() for name in CHOSEN.split(",")]
 FIXED_POINT = [name for name in BACKENDS if not name.endswith("torch")]
 

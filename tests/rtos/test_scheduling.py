@@ -28,7 +28,7 @@ def test_the_formula_keeps_time_with_the_rtl(policy):
     formula, rtl = (
         play(System(policy=policy, rtl=rtl), SMALL_MIX, schedule) for rtl in (False, True)
     )
-    assert np.median(abs(formula - rtl)) < 10e-6
+    assert np.median(abs(formula / rtl - 1)) < 0.03
     # A microsecond decides whether a tile just makes a slice boundary, or waits for the next.
     for index in range(len(SMALL_MIX)):
         own = schedule.streams == index

@@ -31,7 +31,7 @@ _LONGEST_CALL_PS = 10**10
 _LARGEST_REGION = 1 << 31
 _BUFFERS = 3
 
-_non_negative = attrs.validators.ge(0.0)
+_non_negative: Any = attrs.validators.ge(0)
 
 
 @attrs.frozen(kw_only=True)

@@ -72,7 +72,8 @@ def bursty_schedule(
 def play(system: System, streams: Sequence[Stream], schedule: Schedule) -> np.ndarray:
     """Each tile's latency in seconds: infinite if it was refused, or found the ring full."""
     requests = [stream.request() for stream in streams]
-    latencies, places = np.full(len(schedule.times_s), np.inf), {}
+    latencies = np.full(len(schedule.times_s), np.inf)
+    places: dict[int, int] = {}
 
     def collect(until_s: float) -> bool:
         answers = system.run(until_s)
