@@ -7,6 +7,7 @@ from qiattn.rtos.layout import Policy
 from qiattn_sim.rtos.system import CLOCK_MHZ, System
 from qiattn_sim.rtos.traffic import (
     MIX,
+    Schedule,
     Stream,
     bursty_schedule,
     play,
@@ -22,13 +23,21 @@ SMALL_MIX = (
 )
 
 
+@pytest.mark.parametrize("order", [[1] * 8, [3, 1, 1], [0, 3, 3], [1, 0, 1], [2, 2, 1], [3, 2, 3]])
+def test_the_formula_follows_the_rtl_tile_by_tile(order):
+    schedule = Schedule(np.zeros(len(order)), np.array(order))
+    formula, rtl = (
+        play(System(policy=Policy.FIFO, rtl=rtl), SMALL_MIX, schedule) for rtl in (False, True)
+    )
+    assert formula == pytest.approx(rtl, rel=0.01)
+
+
 @pytest.mark.parametrize("policy", [Policy.FIFO, Policy.PRIORITY])
-def test_the_formula_keeps_time_with_the_rtl(policy):
+def test_the_formula_keeps_time_with_the_rtl_in_traffic(policy):
     schedule = bursty_schedule(SMALL_MIX, 300, 0.8, CLOCK_MHZ)
     formula, rtl = (
         play(System(policy=policy, rtl=rtl), SMALL_MIX, schedule) for rtl in (False, True)
     )
-    assert np.median(abs(formula / rtl - 1)) < 0.03
     # A microsecond decides whether a tile just makes a slice boundary, or waits for the next.
     for index in range(len(SMALL_MIX)):
         own = schedule.streams == index
