@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
@@ -113,6 +113,23 @@ class Backend(ABC):
     @abstractmethod
     def _compute(self, rows: np.ndarray, config: Config) -> Result:
         """Answer a checked, contiguous, two-dimensional binary16 array."""
+
+
+def head_configs(config: Config | Sequence[Config], shape: Sequence[int]) -> tuple[Config, ...]:
+    """The settings of each head of ``[..., heads, queries, keys]``, or the one that all share."""
+    if isinstance(config, Config):
+        return (config,)
+    configs = tuple(config) if isinstance(config, Sequence) else (config,)
+    for each in configs:
+        check_config(each)
+    if len(shape) < 3:
+        raise InputError(
+            "a config for each head needs logits of [..., heads, queries, keys],"
+            f" not of shape {tuple(shape)}"
+        )
+    if len(configs) != shape[-3]:
+        raise InputError(f"there are {len(configs)} configs for {shape[-3]} heads")
+    return configs
 
 
 def sent_lengths(rows: np.ndarray) -> np.ndarray:
