@@ -19,14 +19,18 @@ def run(rows: np.ndarray, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
     psi, marked = lanes.mark(u, scale[:, None], scalars.threshold(scale, settings)[:, None])
     marked &= live
 
-    marked_sum = psi.sum(axis=1, where=marked)
-    marked_count = np.count_nonzero(marked, axis=1)
+    # Few positions are marked, so they are listed and dealt with apart from the rest.
+    places = np.flatnonzero(marked)
+    owners, marked_psi = places // rows.shape[1], psi.take(places)
+    marked_count = np.bincount(owners, minlength=len(rows))
+    marked_sum = np.bincount(owners, marked_psi, len(rows)).astype(np.int64)  # exact: under 2^53
     sums = np.stack([psi.sum(axis=1) - marked_sum, marked_sum])
-    counts = np.stack([np.count_nonzero(live, axis=1) - marked_count, marked_count])
+    counts = np.stack([live.sum(axis=1, dtype=np.int32) - marked_count, marked_count])
     gains, steps = scalars.recurrence(sums, counts, settings)
     shifts, floors = scalars.coefficients(gains, counts, settings)
 
-    shift = np.where(marked, shifts[1, :, None], shifts[0, :, None])
-    floor = np.where(marked, floors[1, :, None], floors[0, :, None])
-    probs = lanes.to_half(lanes.probability(psi + shift, floor) * live)
+    psi += shifts[0, :, None]
+    prob = lanes.probability(psi, floors[0, :, None])
+    prob.put(places, lanes.probability(marked_psi + shifts[1, owners], floors[1, owners]))
+    probs = lanes.to_half(prob) * live
     return probs.view(np.float16), -steps if settings.reverse else steps

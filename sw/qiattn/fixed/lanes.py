@@ -8,6 +8,7 @@ from qiattn.formats import (
     FLOOR_FRAC,
     GAP_BITS,
     HALF_BITS,
+    HALF_FRAC,
     HALF_ONE,
     LOGIT_BITS,
     LOGIT_FRAC,
@@ -28,6 +29,8 @@ PSI_ROUNDING = 1 << U_FRAC + SCALE_FRAC - PSI_FRAC - 1
 SQUARE_BIAS = 1 << SQUARE_DROP
 
 _MASKED = -(1 << LOGIT_BITS)
+_SINGLE_FRAC = 23
+_SINGLE_BIAS = 127
 
 
 def to_fixed(bits: np.ndarray) -> np.ndarray:
@@ -43,45 +46,65 @@ def to_fixed(bits: np.ndarray) -> np.ndarray:
 def exponential(bits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """``u`` and the live positions, for rows of binary16 patterns."""
     logits = _every_logit().take(bits)
-    gap = logits.max(axis=1, keepdims=True) - logits
-    live = (gap <= int(MASK_GAP) << LOGIT_FRAC) & (logits != _MASKED)
-    return _every_amplitude().take(gap, mode="clip") * live, live
+    # A row of masks alone is given a maximum that leaves them all far below it.
+    gap = np.maximum(logits.max(axis=1, keepdims=True), _MASKED // 2) - logits
+    # A mask's gap is far past the table's end, where ``u`` is zero.
+    return _every_amplitude().take(gap, mode="clip"), gap <= int(MASK_GAP) << LOGIT_FRAC
 
 
 def mark(u: np.ndarray, scale: np.ndarray, threshold: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The normalised amplitudes, and which of them reach the threshold."""
     amplitude = rescale(u, scale)
-    return amplitude >> MARK_FRAC - PSI_FRAC, amplitude >= threshold
+    marked = amplitude >= threshold
+    amplitude >>= MARK_FRAC - PSI_FRAC
+    return amplitude, marked
 
 
 def rescale(u: np.ndarray | int, scale: np.ndarray) -> np.ndarray:
     """``u * scale``, with ``MARK_FRAC`` fraction bits."""
-    return np.asarray((u * scale + PSI_ROUNDING) >> U_FRAC + SCALE_FRAC - MARK_FRAC)
+    product = np.asarray(u * scale)
+    product += PSI_ROUNDING
+    product >>= U_FRAC + SCALE_FRAC - MARK_FRAC
+    return product
 
 
 def square(value: np.ndarray) -> np.ndarray:
     """``value²`` less the square of its low bits, which one multiplier can form."""
-    return np.asarray((value >> SQUARE_DROP) * (value + (value & (1 << SQUARE_DROP) - 1)))
+    product = np.asarray(value & (1 << SQUARE_DROP) - 1)
+    product += value
+    product *= value >> SQUARE_DROP
+    return product
 
 
 def probability(blend: np.ndarray, floor: np.ndarray) -> np.ndarray:
     """``blend² + floor``, with ``PROB_FRAC`` fraction bits."""
-    total = square(blend) + (floor << SQUARE_FRAC - FLOOR_FRAC) + SQUARE_BIAS
-    return np.asarray(total >> SQUARE_FRAC - PROB_FRAC)
+    total = square(blend)
+    total += (floor << SQUARE_FRAC - FLOOR_FRAC) + SQUARE_BIAS
+    total >>= SQUARE_FRAC - PROB_FRAC
+    return total
 
 
 def to_half(prob: np.ndarray) -> np.ndarray:
     """Probabilities as binary16 patterns, rounded half up, and at most 1."""
-    # A bit set below the last turns every tie into a round-up.
-    half = ((prob + 0.5) * 2.0**-PROB_FRAC).astype(np.float16)
-    return np.asarray(np.minimum(half.view(np.uint16), HALF_ONE))
+    # numpy's own conversion is slow for subnormals, and most probabilities are subnormal.
+    prob = prob.astype(np.int32)
+    subnormal = (prob + 1) >> 1
+    # Binary32 finds the leading bit. A probability too long for it loses bits far below
+    # binary16's last, and loses them here so that nothing is rounded twice.
+    prob &= ~(prob >> _SINGLE_FRAC + 1 & 1)
+    half = prob.astype(np.float32).view(np.int32)
+    cut = _SINGLE_FRAC - HALF_FRAC
+    half += (1 << cut - 1) - (_SINGLE_BIAS + HALF_FRAC << _SINGLE_FRAC)
+    half >>= cut
+    half += (subnormal - half) * (prob < 2 << HALF_FRAC)
+    return np.asarray(np.minimum(half, HALF_ONE).astype(np.uint16))
 
 
 @cache
 def _every_logit() -> np.ndarray:
     bits = np.arange(1 << HALF_BITS, dtype=np.uint16)
     finite = np.isfinite(bits.view(np.float16))
-    return np.where(finite, to_fixed(bits * finite), _MASKED)
+    return np.where(finite, to_fixed(bits * finite), _MASKED).astype(np.int32)
 
 
 @cache
