@@ -4,9 +4,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from qiattn.errors import InputError
+from qiattn.formats import HALF_FRAC, HALF_INF, HALF_NEG_INF
 
 #: A logit more than this far below its row's largest is a mask, as -inf is.
 MASK_GAP = 1024.0
+
+# Blocks of this many logits keep the conversion's temporaries in the processor's cache.
+_BLOCK_LOGITS = 1 << 16
+_SINGLE_FRAC = 23
+_SINGLE_BIAS = 127
+#: The binary32 exponent field of binary16's least normal number.
+_LEAST_EXPONENT = _SINGLE_BIAS - 14
 
 
 def check_logits(logits: ArrayLike) -> np.ndarray:
@@ -21,11 +29,62 @@ def check_logits(logits: ArrayLike) -> np.ndarray:
         raise InputError("logits must have at least one axis, not be a scalar")
     if array.size == 0:
         raise InputError(f"logits are empty: their shape is {array.shape}")
-    usable = array < np.inf
-    if not usable.all():
+    if not _all_usable(array):
+        usable = array < np.inf
         index = tuple(int(i) for i in np.unravel_index(usable.argmin(), array.shape))
         *row, position = index
         name = tuple(row) if len(row) > 1 else sum(row)
         kind = "NaN" if np.isnan(array[index]) else "+inf"
         raise InputError(f"row {name} has a {kind} logit at position {position}")
     return array
+
+
+def to_binary16(rows: np.ndarray) -> np.ndarray:
+    """Checked rows as contiguous binary16. Those of another type lose their maximum first."""
+    if rows.dtype == np.float16:
+        return np.ascontiguousarray(rows)
+    half = np.empty(rows.shape, np.float16)
+    wide_type = np.promote_types(rows.dtype, np.float32)
+    block_rows = max(1, _BLOCK_LOGITS // rows.shape[1])
+    for start in range(0, len(rows), block_rows):
+        block = slice(start, start + block_rows)
+        wide = rows[block].astype(wide_type, copy=False)
+        # Binary16 is finest near zero, so that is where the logits that matter go.
+        top = wide.max(axis=1, keepdims=True)
+        top[top == -np.inf] = 0
+        with np.errstate(over="ignore", invalid="ignore"):  # only masks overflow
+            wide = wide - top
+            live = wide >= -MASK_GAP
+            bits = _half_bits(wide)
+        # Masks become -inf by arithmetic, which is several times quicker than choosing.
+        bits ^= HALF_NEG_INF
+        bits *= live
+        np.bitwise_xor(bits, HALF_NEG_INF, out=half[block].view(np.uint16))
+    return half
+
+
+def _half_bits(values: np.ndarray) -> np.ndarray:
+    """The nearest binary16 patterns, for values within its range. ``values`` is overwritten."""
+    if values.dtype != np.float32:
+        return values.astype(np.float16).view(np.uint16)
+    # numpy converts one number at a time. Instead, add to each magnitude a number so much larger
+    # that the sum is rounded at binary16's last place, and whose low bits hold the binary16
+    # exponent: the low half of the sum is then the pattern.
+    signs = np.signbit(values) * np.uint16(0x8000)
+    magnitudes = np.abs(values, out=values)
+    addend = magnitudes.view(np.uint32) >> _SINGLE_FRAC
+    np.maximum(addend, np.full(values.shape[1], _LEAST_EXPONENT, np.uint32), out=addend)
+    addend *= (1 << _SINGLE_FRAC) + (1 << HALF_FRAC)
+    addend += (_SINGLE_FRAC - HALF_FRAC << _SINGLE_FRAC) - (_LEAST_EXPONENT << HALF_FRAC)
+    magnitudes += addend.view(np.float32)
+    signs |= magnitudes.view(np.uint32).astype(np.uint16)
+    return np.asarray(signs)
+
+
+def _all_usable(array: np.ndarray) -> bool:
+    """Whether there is no NaN or +inf."""
+    if array.dtype == np.float16:  # numpy compares integers far faster than binary16
+        return bool(
+            array.view(np.int16).max() < HALF_INF and array.view(np.uint16).max() <= HALF_NEG_INF
+        )
+    return bool(array.max() < np.inf)

@@ -90,7 +90,8 @@ def pack(rows: np.ndarray, lengths: np.ndarray, settings: Settings, lanes: int) 
     frame[:, 0] = lengths
     frame[:, lanes : lanes + width] = rows[:, :width].view(np.uint16)
     header_words = np.frombuffer(header.to_bytes(2 * HEADER_WORDS, "little"), "<u2")
-    return np.concatenate([header_words, _as_beats(frame, lanes)[used].view(np.uint16)])
+    body = frame.ravel() if used is None else _as_beats(frame, lanes)[used].view(np.uint16)
+    return np.concatenate([header_words, body])
 
 
 def unpack(
@@ -103,7 +104,10 @@ def unpack(
     if len(reply) != (expected := reply_words(lengths, lanes)):
         raise DeviceError(f"the core's reply has {2 * len(reply)} bytes, not {2 * expected}")
     frame, used = _frame(lengths, lanes, extra_first=False)
-    _as_beats(frame, lanes)[used] = _as_beats(reply, lanes)
+    if used is None:
+        frame.ravel()[:] = reply
+    else:
+        _as_beats(frame, lanes)[used] = _as_beats(reply, lanes)
     return frame[:, : lengths.max()].view(np.float16), STATUS.decode(frame[:, -lanes])
 
 
@@ -129,13 +133,18 @@ def measure(body: memoryview, lanes: int) -> tuple[list[int], int]:
     return lengths, header["steps"]
 
 
-def _frame(lengths: np.ndarray, lanes: int, *, extra_first: bool) -> tuple[np.ndarray, np.ndarray]:
-    """A zeroed rectangle for the rows and their extra beat, and which of its beats travel."""
+def _frame(
+    lengths: np.ndarray, lanes: int, *, extra_first: bool
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """A zeroed rectangle for the rows and their extra beat, and which beats travel (None: all)."""
     beats = row_beats(lengths, lanes)
-    columns = np.arange(beats.max() + 1)
-    used = columns < beats[:, None] + extra_first
+    most = int(beats.max())
+    frame = np.zeros((len(lengths), (most + 1) * lanes), np.uint16)
+    if beats.min() == most:
+        return frame, None
+    used = np.arange(most + 1, dtype=np.uint16) < (beats + extra_first).astype(np.uint16)[:, None]
     used[:, 0 if extra_first else -1] = True
-    return np.zeros((len(lengths), len(columns) * lanes), np.uint16), used
+    return frame, used
 
 
 def _as_beats(words: np.ndarray, lanes: int) -> np.ndarray:

@@ -95,6 +95,37 @@ def test_reports_the_steps_applied(backend, order, steps):
     assert result.steps.tolist() == [steps, 0]
 
 
+@pytest.mark.parametrize("shape", [(4, 1, 33), (4, 5, 33), (2, 3, 4, 5, 33)])
+def test_each_head_may_have_its_own_settings(backend, shape):
+    rows = logits(*shape).astype(np.float32)
+    rows[..., 1, :, 20:] = -np.inf
+    paper = Config.paper(threshold=0.1)
+    configs = [paper, paper, Config(iterations=0), Config(order="reversed", threshold=0.1)]
+    result = backend.run_with_status(rows, configs)
+    for head, config in enumerate(configs):
+        alone = backend.run_with_status(rows[..., head, :, :], config)
+        np.testing.assert_allclose(
+            result.probs[..., head, :, :], alone.probs, rtol=0 if backend.fixed_point else 1e-3
+        )
+        np.testing.assert_array_equal(result.steps[..., head, :], alone.steps)
+    assert {5, 0, -5} == set(result.steps.flat)
+
+
+@pytest.mark.parametrize(
+    ("shape", "configs", "message"),
+    [
+        ((3, 2, 4), [Config()] * 2, "2 configs for 3 heads"),
+        ((3, 2, 4), [Config()], "1 configs for 3 heads"),
+        ((3, 2, 4), [], "0 configs for 3 heads"),
+        ((2, 4), [Config()] * 2, r"not of shape \(2, 4\)"),
+        ((2, 2, 4), [Config(), {}], "not dict"),
+    ],
+)
+def test_settings_that_do_not_fit_the_heads_are_named(backend, shape, configs, message):
+    with pytest.raises(InputError, match=message):
+        backend.run(logits(*shape), configs)
+
+
 @pytest.mark.parametrize("mask", [-np.inf, -1e4, -1e9, np.finfo(np.float32).min])
 def test_masks_give_exact_zeros(backend, mask):
     rows = logits(8, 40).astype(np.float32)

@@ -4,6 +4,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import groupby
 from typing import NamedTuple, TypeVar
 
 import attrs
@@ -13,7 +14,7 @@ from numpy.typing import ArrayLike
 from qiattn.config import Config, check_config
 from qiattn.errors import DeviceError, InputError
 from qiattn.formats import HALF_NEG_INF
-from qiattn.logits import MASK_GAP, check_logits
+from qiattn.logits import check_logits, to_binary16
 
 _Self = TypeVar("_Self", bound="Backend")
 _LOCK_TIMEOUT_S = 600.0
@@ -29,6 +30,19 @@ class Result(NamedTuple):
     def zeros(cls, shape: tuple[int, ...]) -> "Result":
         """The answer for fully masked rows, to be filled in."""
         return cls(np.zeros(shape, np.float16), np.zeros(shape[:-1], np.int8))
+
+
+class Span(NamedTuple):
+    """Consecutive rows that share their settings."""
+
+    start: int
+    stop: int
+    config: Config
+
+    def parts(self, most_rows: int) -> list[slice]:
+        """Its rows, cut into parts of at most ``most_rows``, and of one row at the least."""
+        size = max(1, most_rows)
+        return [slice(at, min(at + size, self.stop)) for at in range(self.start, self.stop, size)]
 
 
 @attrs.frozen(kw_only=True)
@@ -59,6 +73,8 @@ class Backend(ABC):
     fixed_point = True
     #: Whether a simulator stands in for the hardware, so that its wall time means nothing.
     simulated = False
+    #: Whether it is handed rows of any type, and calls ``to_binary16`` on a part at a time.
+    _converts_rows = False
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -66,26 +82,30 @@ class Backend(ABC):
         self._rows = 0
         self._elements = 0
 
-    def run(self, logits: ArrayLike, config: Config = Config()) -> np.ndarray:
-        """Apply the operator over the last axis, giving binary16 of the same shape."""
+    def run(self, logits: ArrayLike, config: Config | Sequence[Config] = Config()) -> np.ndarray:
+        """Apply the operator over the last axis, giving binary16 of the same shape.
+
+        ``config`` may be a sequence with one for each head of ``[..., heads, queries, keys]``.
+        """
         return self.run_with_status(logits, config).probs
 
-    def run_with_status(self, logits: ArrayLike, config: Config = Config()) -> Result:
+    def run_with_status(
+        self, logits: ArrayLike, config: Config | Sequence[Config] = Config()
+    ) -> Result:
         """Like :meth:`run`, with the steps applied to each row as well."""
-        check_config(config)
         array = check_logits(logits)
+        configs = head_configs(config, array.shape)
         if self.max_row is not None and array.shape[-1] > self.max_row:
             raise InputError(
                 f"a row of {array.shape[-1]} logits is too long: the limit is {self.max_row}"
             )
-        rows = _to_binary16(array.reshape(-1, array.shape[-1]))
-        with self._exclusive():
-            if self._closed:
-                raise DeviceError("the backend is closed")
-            probs, steps = self._compute(rows, config)
-            self._rows += len(rows)
-            self._elements += rows.size
-        return Result(probs.reshape(array.shape), steps.reshape(array.shape[:-1]))
+        if all(other == configs[0] for other in configs[1:]):
+            return self._run_heads(array, configs[:1])
+        probs, steps = self._run_heads(np.moveaxis(array, -3, 0), configs)
+        return Result(
+            np.ascontiguousarray(np.moveaxis(probs, 0, -3)),
+            np.ascontiguousarray(np.moveaxis(steps, 0, -2)),
+        )
 
     def counters(self) -> Counters:
         """Totals since the backend was opened."""
@@ -109,6 +129,35 @@ class Backend(ABC):
             yield
         finally:
             self._lock.release()
+
+    def _run_heads(self, array: np.ndarray, configs: tuple[Config, ...]) -> Result:
+        """Answer checked logits, of which each config takes an equal share of the rows in turn."""
+        rows = array.reshape(-1, array.shape[-1])
+        if not self._converts_rows:
+            rows = to_binary16(rows)
+        spans, start = [], 0
+        for config, heads in groupby(configs):
+            stop = start + len(list(heads)) * len(rows) // len(configs)
+            spans.append(Span(start, stop, config))
+            start = stop
+        with self._exclusive():
+            if self._closed:
+                raise DeviceError("the backend is closed")
+            if len(spans) == 1:
+                probs, steps = self._compute(rows, configs[0])
+            else:
+                probs, steps = self._compute_spans(rows, spans)
+            self._rows += len(rows)
+            self._elements += rows.size
+        return Result(probs.reshape(array.shape), steps.reshape(array.shape[:-1]))
+
+    def _compute_spans(self, rows: np.ndarray, spans: Sequence[Span]) -> Result:
+        """Like :meth:`_compute`, for rows whose settings differ."""
+        result = Result.zeros(rows.shape)
+        for start, stop, config in spans:
+            part = slice(start, stop)
+            result.probs[part], result.steps[part] = self._compute(rows[part], config)
+        return result
 
     @abstractmethod
     def _compute(self, rows: np.ndarray, config: Config) -> Result:
@@ -134,18 +183,12 @@ def head_configs(config: Config | Sequence[Config], shape: Sequence[int]) -> tup
 
 def sent_lengths(rows: np.ndarray) -> np.ndarray:
     """Each binary16 row's length without its trailing -inf, and at least 1."""
-    kept = rows.view(np.uint16) != HALF_NEG_INF
+    bits = rows.view(np.uint16)
+    if (bits[:, -1] != HALF_NEG_INF).all():
+        return np.full(len(rows), rows.shape[1])
+    kept = bits != HALF_NEG_INF
     kept[:, 0] = True
-    return np.asarray(rows.shape[1] - kept[:, ::-1].argmax(axis=1))
-
-
-def _to_binary16(rows: np.ndarray) -> np.ndarray:
-    if rows.dtype == np.float16:
-        return np.ascontiguousarray(rows)
-    # Binary16 is finest near zero, so that is where the logits that matter go.
-    wide = rows.astype(np.promote_types(rows.dtype, np.float32), order="C")
-    top = wide.max(axis=1, keepdims=True)
-    with np.errstate(over="ignore"):  # a mask of finfo.min may overflow, to -inf
-        wide -= np.where(np.isfinite(top), top, 0)
-    wide[wide < -MASK_GAP] = -np.inf
-    return wide.astype(np.float16)
+    # Python's search from the end of a string is many times quicker than a reversed argmax.
+    find, width = kept.tobytes().rfind, rows.shape[1]
+    last = [find(1, start, start + width) for start in range(0, kept.size, width)]
+    return np.array(last) % width + 1

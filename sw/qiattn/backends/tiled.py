@@ -1,16 +1,18 @@
 """What the backends in front of a core share: cutting rows into tiles, and joining the replies."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from qiattn import tile
-from qiattn.backends.base import Backend, Result, sent_lengths
+from qiattn.backends.base import Backend, Result, Span, sent_lengths
 from qiattn.config import Config
 from qiattn.geometry import Geometry
 from qiattn.latency import serial_cycles
+from qiattn.logits import to_binary16
 from qiattn.settings import quantise
 
 
@@ -29,6 +31,7 @@ class TiledBackend(Backend):
     tile_logits: int
     #: False for the client of a server whose backend has no core: its ``exchange`` is refused.
     takes_tiles = True
+    _converts_rows = True
 
     def __init__(self, geometry: Geometry) -> None:
         super().__init__()
@@ -40,21 +43,33 @@ class TiledBackend(Backend):
         """The reply to each job, in order. A reply need only last until the next is asked for."""
 
     def _compute(self, rows: np.ndarray, config: Config) -> Result:
-        settings, lanes = quantise(config), self.geometry.lanes
-        lengths = sent_lengths(rows)
-        tile_rows = self.tile_logits // tile.reply_words(lengths.max(keepdims=True), lanes)
-        tiles = [slice(start, start + tile_rows) for start in range(0, len(rows), tile_rows)]
-        jobs = (
-            Job(
-                tile.pack(rows[part], lengths[part], settings, lanes),
-                tile.reply_words(lengths[part], lanes),
-                serial_cycles(lengths[part], settings.steps, self.geometry),
-            )
-            for part in tiles
-        )
+        return self._compute_spans(rows, [Span(0, len(rows), config)])
+
+    def _compute_spans(self, rows: np.ndarray, spans: Sequence[Span]) -> Result:
+        """One exchange. Each tile is made when it is asked for, while those before it run."""
+        lanes = self.geometry.lanes
+        tile_rows = self.tile_logits // tile.reply_words(np.array(rows.shape[1:]), lanes)
+        # Settings that the core cannot take are refused here, before any tile has gone.
+        settings = [quantise(span.config) for span in spans]
+        tiles = [
+            (part, chosen)
+            for span, chosen in zip(spans, settings, strict=True)
+            for part in span.parts(tile_rows)
+        ]
+        awaited: deque[np.ndarray] = deque()
+
+        def jobs() -> Iterator[Job]:
+            for part, chosen in tiles:
+                half = to_binary16(rows[part])
+                lengths = sent_lengths(half)
+                awaited.append(lengths)
+                request = tile.pack(half, lengths, chosen, lanes)
+                cycles = serial_cycles(lengths, chosen.steps, self.geometry)
+                yield Job(request, len(request) - tile.HEADER_WORDS, cycles)
+
         result = Result.zeros(rows.shape)
-        for part, reply in zip(tiles, self.exchange(jobs), strict=True):
-            probs, status = tile.unpack(reply, lengths[part], lanes)
+        for (part, _), reply in zip(tiles, self.exchange(jobs()), strict=True):
+            probs, status = tile.unpack(reply, awaited.popleft(), lanes)
             result.probs[part, : probs.shape[1]] = probs
             result.steps[part] = np.where(status["reverse"], -1, 1) * status["steps"]
         return result

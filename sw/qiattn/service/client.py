@@ -1,7 +1,8 @@
 """The ``tcp://`` backend."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from numbers import Real
 from pathlib import Path
 from time import perf_counter
@@ -9,11 +10,11 @@ from time import perf_counter
 import attrs
 import numpy as np
 
-from qiattn.backends.base import Counters, Result, sent_lengths
+from qiattn.backends.base import Counters, Result, Span, sent_lengths
 from qiattn.backends.tiled import Job, TiledBackend
-from qiattn.config import Config
 from qiattn.errors import DeviceError, InputError
 from qiattn.geometry import Geometry
+from qiattn.logits import to_binary16
 from qiattn.service import protocol
 from qiattn.service.address import Address
 from qiattn.service.link import Link, connect
@@ -96,25 +97,31 @@ class TcpBackend(TiledBackend):
         for body in self._pipeline(Kind.TILE, ((job.request.data,) for job in jobs)):
             yield np.frombuffer(body, np.uint16, len(body) // 2)
 
-    def _compute(self, rows: np.ndarray, config: Config) -> Result:
+    def _compute_spans(self, rows: np.ndarray, spans: Sequence[Span]) -> Result:
         self._ready_link()  # before packing: a new server may have other lanes
         timings = self._timings
         start, waited = perf_counter(), timings.waiting_s
-        result = super()._compute(rows, config) if self.takes_tiles else self._rows_of(rows, config)
+        compute = super()._compute_spans if self.takes_tiles else self._rows_of
+        result = compute(rows, spans)
         timings.packing_s += perf_counter() - start - (timings.waiting_s - waited)
         return result
 
-    def _rows_of(self, rows: np.ndarray, config: Config) -> Result:
+    def _rows_of(self, rows: np.ndarray, spans: Sequence[Span]) -> Result:
         """For a backend with no core. A tile would round the settings, which torch does not."""
-        count = max(1, self.tile_logits // rows.shape[1])
-        parts = [slice(start, start + count) for start in range(0, len(rows), count)]
-        lengths = sent_lengths(rows)
-        blocks = [(part, slice(lengths[part].max())) for part in parts]
-        bodies = (protocol.encode_rows(rows[block], config) for block in blocks)
+        count = self.tile_logits // rows.shape[1]
+        parts = [(part, span.config) for span in spans for part in span.parts(count)]
+        awaited: deque[int] = deque()
+
+        def bodies() -> Iterator[tuple[Buffer, ...]]:
+            for part, config in parts:
+                half = to_binary16(rows[part])
+                awaited.append(width := int(sent_lengths(half).max()))
+                yield protocol.encode_rows(half[:, :width], config)
+
         result = Result.zeros(rows.shape)
-        for block, body in zip(blocks, self._pipeline(Kind.ROWS, bodies), strict=True):
-            answer = protocol.decode_result(body, rows[block].shape)
-            result.probs[block], result.steps[block[0]] = answer
+        for (part, _), body in zip(parts, self._pipeline(Kind.ROWS, bodies()), strict=True):
+            probs = result.probs[part, : awaited.popleft()]
+            probs[:], result.steps[part] = protocol.decode_result(body, probs.shape)
         return result
 
     def _pipeline(self, kind: Kind, bodies: Iterable[tuple[Buffer, ...]]) -> Iterator[memoryview]:

@@ -1,0 +1,82 @@
+"""How fast the host turns logits into tiles, and replies into probabilities.
+
+The backend answers at once, so all the time is the host's: the check for NaN, the conversion to
+binary16, finding lengths, packing, unpacking and assembling the result. A causal shape's masked
+logits count, as the host reads them too. Each figure is the best of several rounds, on one thread.
+Exits with 1 if the target is missed.
+"""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from timeit import timeit
+
+import click
+import numpy as np
+import torch
+
+from qiattn.backends.tiled import Job, TiledBackend
+from qiattn.config import Config
+from qiattn.geometry import Geometry
+from qiattn.service import protocol
+from qiattn.torch.offload import offloaded_softmax
+
+LEAST_M_LOGITS_PER_S = 200
+
+_SHAPES = [(32, 1, 1024), (32, 1, 16384), (12, 128, 128), (12, 512, 512), (12, 512, 2048)]
+_ROUND_LOGITS = 1 << 21
+
+
+class _InstantBackend(TiledBackend):
+    """Answers with zeros of the right size."""
+
+    tile_logits = protocol.MAX_LOGITS
+    _zeros = np.zeros(tile_logits, np.uint16)
+
+    def exchange(self, jobs: Iterable[Job]) -> Iterator[np.ndarray]:
+        for job in jobs:
+            yield self._zeros[: job.reply_words]
+
+
+def _cases() -> Iterator[tuple[str, np.ndarray]]:
+    for shape in _SHAPES:
+        _, queries, keys = shape
+        name = "x".join(map(str, shape))
+        logits = np.random.default_rng(0).standard_normal(shape, np.float32) * 3
+        yield f"{name} full", logits
+        if queries > 1:  # a lone query sees every key
+            seen = np.tri(queries, keys, keys - queries, dtype=bool)
+            yield f"{name} causal", np.where(seen, logits, np.finfo(np.float32).min)
+
+
+def _interfaces(logits: np.ndarray, backend: TiledBackend) -> list[Callable[[], object]]:
+    with np.errstate(over="ignore"):  # masks become -inf
+        half = logits.astype(np.float16)
+    return [
+        partial(backend.run, half),
+        partial(backend.run, logits),
+        partial(offloaded_softmax, torch.from_numpy(logits), Config(), backend),
+    ]
+
+
+@click.command(help=__doc__)
+@click.option("--rounds", default=7, type=click.IntRange(min=1), show_default=True)
+@click.option("--lanes", default=4, show_default=True, help="The board's core has 4.")
+def main(rounds: int, lanes: int) -> None:
+    torch.set_num_threads(1)
+    backend = _InstantBackend(Geometry(lanes=lanes))
+    click.echo(f"{'M logits/s':20}{'numpy float16':>15}{'numpy float32':>15}{'torch float32':>15}")
+    misses = 0
+    for name, logits in _cases():
+        calls = max(1, _ROUND_LOGITS // logits.size)
+        interfaces = _interfaces(logits, backend)
+        seconds = [[timeit(call, number=calls) for call in interfaces] for _ in range(rounds)]
+        rates = calls * logits.size / np.min(seconds, axis=0) / 1e6
+        misses += int((rates < LEAST_M_LOGITS_PER_S).sum())
+        click.echo(f"{name:20}" + "".join(f"{rate:15.0f}" for rate in rates))
+    click.echo(f"Figures below the target of {LEAST_M_LOGITS_PER_S}: {misses}")
+    sys.exit(1 if misses else 0)
+
+
+if __name__ == "__main__":
+    main()
