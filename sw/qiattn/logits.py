@@ -48,10 +48,12 @@ def to_binary16(rows: np.ndarray) -> np.ndarray:
     block_rows = max(1, _BLOCK_LOGITS // rows.shape[1])
     for start in range(0, len(rows), block_rows):
         block = slice(start, start + block_rows)
-        wide = rows[block].astype(wide_type, copy=False)
+        wide = rows[block].astype(wide_type, order="C", copy=False)
         # Binary16 is finest near zero, so that is where the logits that matter go.
-        top = wide.max(axis=1, keepdims=True)
+        # On short rows, reduceat is twice as quick as max.
+        top = np.maximum.reduceat(wide.ravel(), np.arange(0, wide.size, wide.shape[1]))[:, None]
         top[top == -np.inf] = 0
+        top += 0  # so that it does not matter which of -0 and +0 was taken for the larger
         with np.errstate(over="ignore", invalid="ignore"):  # only masks overflow
             wide = wide - top
             live = wide >= -MASK_GAP

@@ -7,6 +7,7 @@ A length or a status is the first word of its beat.
 """
 
 import enum
+from functools import lru_cache
 
 import numpy as np
 
@@ -77,21 +78,12 @@ def reply_words(lengths: np.ndarray, lanes: int) -> int:
 
 def pack(rows: np.ndarray, lengths: np.ndarray, settings: Settings, lanes: int) -> np.ndarray:
     """The request for the first ``lengths[i]`` logits of each row of a binary16 array."""
-    header = HEADER.encode(
-        magic=MAGIC,
-        version=VERSION,
-        kind=KIND_ROWS,
-        rows=len(rows),
-        lanes=lanes,
-        **settings._asdict(),
-    )
     width = int(lengths.max())
     frame, used = _frame(lengths, lanes, extra_first=True)
     frame[:, 0] = lengths
     frame[:, lanes : lanes + width] = rows[:, :width].view(np.uint16)
-    header_words = np.frombuffer(header.to_bytes(2 * HEADER_WORDS, "little"), "<u2")
     body = frame.ravel() if used is None else _as_beats(frame, lanes)[used].view(np.uint16)
-    return np.concatenate([header_words, body])
+    return np.concatenate([_header(len(rows), settings, lanes), body])
 
 
 def unpack(
@@ -131,6 +123,14 @@ def measure(body: memoryview, lanes: int) -> tuple[list[int], int]:
     if position != end or len(lengths) != header["rows"]:
         raise InputError("the tile's rows do not add up to its size")
     return lengths, header["steps"]
+
+
+@lru_cache(maxsize=4096)
+def _header(rows: int, settings: Settings, lanes: int) -> np.ndarray:
+    header = HEADER.encode(
+        magic=MAGIC, version=VERSION, kind=KIND_ROWS, rows=rows, lanes=lanes, **settings._asdict()
+    )
+    return np.frombuffer(header.to_bytes(2 * HEADER_WORDS, "little"), "<u2")
 
 
 def _frame(

@@ -186,9 +186,7 @@ def sent_lengths(rows: np.ndarray) -> np.ndarray:
     bits = rows.view(np.uint16)
     if (bits[:, -1] != HALF_NEG_INF).all():
         return np.full(len(rows), rows.shape[1])
-    kept = bits != HALF_NEG_INF
+    kept = np.not_equal(bits, HALF_NEG_INF, order="C")
     kept[:, 0] = True
-    # Python's search from the end of a string is many times quicker than a reversed argmax.
-    find, width = kept.tobytes().rfind, rows.shape[1]
-    last = [find(1, start, start + width) for start in range(0, kept.size, width)]
-    return np.array(last) % width + 1
+    # As a string, a row of flags ends at its last 1: many times quicker than a reversed argmax.
+    return np.char.str_len(kept.view(f"S{rows.shape[1]}"))[:, 0]

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,9 @@ from qiattn.geometry import Geometry
 from qiattn.latency import serial_cycles
 from qiattn.logits import to_binary16
 from qiattn.settings import quantise
+
+# A plan's settings come back at every token.
+_quantise = lru_cache(maxsize=4096)(quantise)
 
 
 class Job(NamedTuple):
@@ -50,7 +54,7 @@ class TiledBackend(Backend):
         lanes = self.geometry.lanes
         tile_rows = self.tile_logits // tile.reply_words(np.array(rows.shape[1:]), lanes)
         # Settings that the core cannot take are refused here, before any tile has gone.
-        settings = [quantise(span.config) for span in spans]
+        settings = [_quantise(span.config) for span in spans]
         tiles = [
             (part, chosen)
             for span, chosen in zip(spans, settings, strict=True)

@@ -1,5 +1,6 @@
 """Sends a tensor of logits through a backend."""
 
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -17,12 +18,14 @@ _LARGEST_MASK = float(np.nextafter(np.float32(-MASK_GAP), np.float32(-np.inf)))
 
 
 def offloaded_softmax(
-    logits: Tensor, config: Config | tuple[Config, ...], backend: Backend
+    logits: Tensor, config: Config | Sequence[Config], backend: Backend
 ) -> Tensor:
     """The backend's probabilities for ``logits``, with their type and on their device.
 
-    A tuple has a config for each head of ``[..., heads, queries, keys]``.
+    A sequence has a config for each head of ``[..., heads, queries, keys]``.
     """
+    if not logits.requires_grad:
+        return _through(logits, config, backend)
     probs: Tensor = _Offload.apply(logits, config, backend)  # type: ignore[no-untyped-call]
     return probs
 
@@ -34,14 +37,25 @@ def to_binary16(logits: Tensor) -> Tensor:
     """
     if not logits.ndim or not logits.numel():
         return logits.half()  # the backend says what is wrong
+    if not logits.is_cpu or logits.numel() <= _BLOCK_LOGITS:
+        return _centred(logits).half()
     rows = logits.reshape(-1, logits.shape[-1])
-    half = torch.empty(rows.shape, dtype=torch.float16, device=rows.device)
-    block_rows = max(1, _BLOCK_LOGITS // rows.shape[1]) if rows.is_cpu else len(rows)
+    half = torch.empty_like(rows, dtype=torch.float16, memory_format=torch.contiguous_format)
+    block_rows = max(1, _BLOCK_LOGITS // rows.shape[1])
     for start in range(0, len(rows), block_rows):
-        wide = rows[start : start + block_rows].float()
-        wide = wide - wide.amax(dim=1, keepdim=True).nan_to_num_(0, 0, 0)
-        half[start : start + block_rows] = torch.threshold_(wide, _LARGEST_MASK, -torch.inf)
+        half[start : start + block_rows] = _centred(rows[start : start + block_rows])
     return half.view(logits.shape)
+
+
+def _centred(logits: Tensor) -> Tensor:
+    wide = logits.float()
+    wide = wide - wide.amax(dim=-1, keepdim=True).nan_to_num_(0, 0, 0).add_(0)  # -0 becomes +0
+    return torch.threshold_(wide, _LARGEST_MASK, -torch.inf)
+
+
+def _through(logits: Tensor, config: Config | Sequence[Config], backend: Backend) -> Tensor:
+    probs = backend.run(to_binary16(logits).numpy(force=True), config)
+    return torch.from_numpy(probs).to(logits.device).to(logits.dtype)
 
 
 class _Offload(torch.autograd.Function):
@@ -49,10 +63,9 @@ class _Offload(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, config: Config | tuple[Config, ...], backend: Backend
+        ctx: Any, logits: Tensor, config: Config | Sequence[Config], backend: Backend
     ) -> Tensor:
-        probs = backend.run(to_binary16(logits.detach()).cpu().numpy(), config)
-        return torch.from_numpy(probs).to(logits.device).to(logits.dtype)
+        return _through(logits.detach(), config, backend)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
