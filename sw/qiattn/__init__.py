@@ -3,6 +3,7 @@
 from qiattn.backends import open_backend
 from qiattn.config import Config
 from qiattn.errors import DeviceError, InputError, MissingToolError, QiattnError
+from qiattn.plan import Plan
 from qiattn.reference import reference
 
 __version__ = "0.1.0"
@@ -12,6 +13,7 @@ __all__ = [
     "DeviceError",
     "InputError",
     "MissingToolError",
+    "Plan",
     "QiattnError",
     "__version__",
     "open_backend",

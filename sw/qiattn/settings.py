@@ -30,10 +30,15 @@ class Settings(NamedTuple):
     limit: int
 
 
+def stop_rule(config: Config) -> StopRule:
+    """The rule that a configuration's order stands for."""
+    return StopRule.__members__.get(config.order.upper(), StopRule.NEVER)
+
+
 def quantise(config: Config) -> Settings:
     """Round a configuration to the core's formats."""
     weight = round(config.weight * (1 << WEIGHT_FRAC))
-    rule = {"optimal": StopRule.OPTIMAL, "guarded": StopRule.GUARDED}.get(config.order)
+    rule = stop_rule(config)
     steps = config.signed_steps if weight else 0
     if rule is StopRule.GUARDED:
         steps -= steps % 2
@@ -46,7 +51,7 @@ def quantise(config: Config) -> Settings:
     return Settings(
         steps=abs(steps),
         reverse=int(steps < 0),
-        rule=rule or StopRule.NEVER,
+        rule=rule,
         relative=int(config.oracle == "relative"),
         root=round(math.sqrt(max(config.threshold, MIN_THRESHOLD)) * U_ONE),
         weight=weight,

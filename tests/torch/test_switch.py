@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from qiattn import Config, DeviceError, InputError, open_backend, reference
 from qiattn.torch import disable, enable
+from qiattn.torch.masks import LazyMask, blockwise_mask
 
 SOFTMAX = Config(iterations=0)
 # Large weights give peaked attention, so that rows are amplified.
@@ -26,6 +27,13 @@ DECODERS = {
     "llama": {"num_key_value_heads": 2},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True, "reorder_and_upcast_attn": True},
     "mistral": {"num_key_value_heads": 1, "sliding_window": 4},
+    "phi3": {"num_key_value_heads": 2, "sliding_window": 6},
+    "qwen2": {
+        "num_key_value_heads": 2,
+        "use_sliding_window": True,
+        "sliding_window": 4,
+        "max_window_layers": 1,
+    },
     "gemma2": {"num_key_value_heads": 2, "head_dim": 8, "attn_logit_softcapping": 0.5},
 }
 every_decoder = pytest.mark.parametrize("kind", DECODERS)
@@ -63,6 +71,65 @@ def test_with_no_steps_a_decoder_equals_eager_attention(kind, side, ids):
     expected = model(**batch).logits
     enable(model, SOFTMAX)
     assert_close(model(**batch).logits[real], expected[real], atol=1e-4, rtol=0)
+
+
+@pytest.fixture
+def _as_if_long(monkeypatch):
+    monkeypatch.setattr("qiattn.torch.attention._CPU_BLOCK", 1)
+    monkeypatch.setattr("qiattn.torch.attention._LEAST_QUERIES", 5)
+    monkeypatch.setattr("qiattn.torch.masks._LARGEST_WHOLE", 0)
+
+
+@every_decoder
+@pytest.mark.usefixtures("_as_if_long")
+@pytest.mark.parametrize("side", ["none", "left", "right"])
+def test_blocks_and_lazy_masks_give_eager_attentions_weights(kind, side, ids):
+    model, batch = build(kind), padded(ids, side)
+    real = batch["attention_mask"].bool()
+    expected = model(**batch, output_attentions=True).attentions
+    enable(model, SOFTMAX)
+    found = model(**batch, output_attentions=True).attentions
+    for ours, eager in zip(found, expected, strict=True):
+        assert_close(ours.transpose(1, 2)[real], eager.transpose(1, 2)[real], atol=1e-4, rtol=0)
+
+
+@pytest.mark.usefixtures("_as_if_long")
+def test_a_lazy_mask_holds_no_rows_but_acts_as_the_whole():
+    real = torch.tensor([[False, True, True]])
+    mask = blockwise_mask(1, 3, 3, attention_mask=real)
+    assert isinstance(mask, LazyMask)
+    assert torch.equal(~~mask[0, 0], torch.ones(3, 3).tril().bool() & real)
+    assert blockwise_mask(1, 3, 3) is None
+
+
+@every_decoder
+@pytest.mark.usefixtures("_as_if_long")
+@pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"cache_implementation": "static"}])
+def test_with_no_steps_generation_equals_eager_attentions(kind, options, ids):
+    model, batch = build(kind), padded(ids, "left")
+    expected = model.generate(**batch, max_new_tokens=6, **options)
+    enable(model, SOFTMAX)
+    assert torch.equal(model.generate(**batch, max_new_tokens=6, **options), expected)
+
+
+@pytest.mark.parametrize("is_boolean", [False, True])
+def test_a_whole_mask_of_the_users_own(is_boolean, ids):
+    model, visible = build(), torch.ones(2, 1, 12, 12, dtype=torch.bool).triu(-3)
+    additive = torch.where(visible, 0, torch.finfo(torch.float32).min)
+    expected = model(ids, attention_mask=additive).logits
+    enable(model, SOFTMAX)
+    found = model(ids, attention_mask=visible if is_boolean else additive).logits
+    assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("asked_in", ["the call", "the configuration"])
+def test_a_vision_transformer_equals_eager_attention(asked_in):
+    model, images = build("vit", hf.AutoModel, image_size=8, patch_size=2), torch.randn(2, 3, 8, 8)
+    options = {"output_attentions": True} if asked_in == "the call" else {}
+    model.config.output_attentions = not options
+    expected = model(images, **options)
+    enable(model, SOFTMAX)
+    assert_close(dict(model(images, **options)), dict(expected), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("kind", ["bert", "t5"])
@@ -131,10 +198,11 @@ def test_left_padding_does_not_change_generation(backend, cache, ids):
     assert torch.equal(batched[0, 3:], alone[0])
 
 
+@every_decoder
 @pytest.mark.parametrize("backend", ["torch", "model"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_half_precision_models_run(backend, dtype, ids):
-    model, batch = build().to(dtype), padded(ids, "right")
+def test_half_precision_models_run(backend, dtype, kind, ids):
+    model, batch = build(kind).to(dtype), padded(ids, "right")
     expected = model(**batch, output_attentions=True).attentions[0]
     enable(model, SOFTMAX, backend)
     assert_close(model(**batch, output_attentions=True).attentions[0], expected, atol=1e-2, rtol=0)

@@ -7,17 +7,19 @@ from typing import Any
 import click
 
 from qiattn import __version__
-from qiattn.cli import demo, doctor, generate, serve, verilog
+from qiattn.cli import demo, doctor, generate, quality, serve, verilog
 from qiattn.errors import QiattnError
 
 # The extra that installs each optional package.
 _EXTRAS = {
     "torch": "torch",
     "transformers": "torch",
+    "numba": "torch",
     "amaranth": "rtl",
     "filelock": "rtl",
     "platformdirs": "rtl",
-    "matplotlib": "demo",
+    "matplotlib": "quality",
+    "scipy": "quality",
 }
 
 
@@ -47,6 +49,8 @@ class _OneLineErrors(click.Group):
         demo.demo,
         doctor.doctor,
         generate.generate,
+        quality.calibrate,
+        quality.evaluate,
         serve.keygen,
         serve.serve,
         verilog.verilog,

@@ -2,25 +2,30 @@
 
 import json
 import time
-from contextlib import ExitStack
 from typing import Any
 
 import attrs
 import click
 
-from qiattn.backends import Backend, open_backend
-from qiattn.cli.options import config_options, json_option
+from qiattn.backends import Backend
+from qiattn.cli.options import (
+    backend_option,
+    describe_setting,
+    json_option,
+    opened_backend,
+    setting_options,
+)
 from qiattn.config import Config
-from qiattn.errors import InputError
+from qiattn.plan import Plan
 
 
 @click.command()
 @click.argument("model")
 @click.argument("prompt")
-@click.option("--backend", default="torch", help="torch, model, rtl, pynq or tcp://HOST:PORT.")
+@backend_option
 @click.option("--lanes", type=int, help="Logits a cycle, for the model and rtl backends.")
 @click.option("--max-new-tokens", type=click.IntRange(min=1), default=32, help="Most tokens added.")
-@config_options
+@setting_options
 @json_option
 def generate(
     model: str,
@@ -28,23 +33,16 @@ def generate(
     backend: str,
     lanes: int | None,
     max_new_tokens: int,
-    config: Config,
+    config: Config | Plan,
     as_json: bool,
 ) -> None:
     """Continue PROMPT greedily with MODEL, a Hugging Face name or a folder."""
-    if backend == "torch" and lanes is not None:
-        raise InputError("the torch backend has no lanes: use --lanes with --backend model or rtl")
-    options = {} if lanes is None else {"lanes": lanes}
-    with ExitStack() as stack:
-        # Opened first, so that a wrong name or a missing tool shows before any download.
-        opened = (
-            None if backend == "torch" else stack.enter_context(open_backend(backend, **options))
-        )
+    with opened_backend(backend, lanes) as opened:
         outcome = _continue(model, prompt, max_new_tokens, config, opened or backend)
         counters = attrs.asdict(opened.counters()) if opened else None
 
     if as_json:
-        request = {"model": model, "backend": backend, "config": attrs.asdict(config)}
+        request = {"model": model, "backend": backend, **describe_setting(config)}
         click.echo(json.dumps({**request, "prompt": prompt, **outcome, "counters": counters}))
         return
     click.echo(prompt + outcome["continuation"])
@@ -58,7 +56,7 @@ def generate(
 
 
 def _continue(
-    name: str, prompt: str, max_new_tokens: int, config: Config, backend: str | Backend
+    name: str, prompt: str, max_new_tokens: int, config: Config | Plan, backend: str | Backend
 ) -> dict[str, Any]:
     from tqdm import tqdm
 

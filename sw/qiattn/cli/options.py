@@ -1,14 +1,20 @@
 """Options that several commands share."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
+from pathlib import Path
 from typing import Any
 
 import attrs
 import click
 
+from qiattn.backends import Backend, open_backend
 from qiattn.config import ORACLES, ORDERS, Config
+from qiattn.errors import InputError
+from qiattn.plan import Plan
 
+_BY_DEFAULT = click.core.ParameterSource.DEFAULT
 _SETTINGS: dict[str, tuple[Any, str]] = {
     "iterations": (int, "Amplification steps, 0 to 127. 0 is plain softmax."),
     "threshold": (float, "Probability from which a token is marked."),
@@ -20,19 +26,45 @@ _SETTINGS: dict[str, tuple[Any, str]] = {
 }
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+backend_option = click.option(
+    "--backend", default="torch", help="torch, model, rtl, rtos, pynq or tcp://HOST:PORT."
+)
 
 
-def config_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Add an option for each setting, and pass them to the command as one ``config``."""
+def setting_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add ``--plan`` and an option for each setting, and pass them on as one ``config``."""
 
     @wraps(command)
-    def with_config(**options: Any) -> None:
+    def with_config(plan: Path | None, **options: Any) -> None:
         settings = {name: options.pop(name) for name in _SETTINGS}
-        command(config=Config(**settings), **options)
+        source = click.get_current_context().get_parameter_source
+        if plan and (given := [name for name in settings if source(name) != _BY_DEFAULT]):
+            raise InputError(f"a plan holds every setting: leave out --{given[0]}, or --plan")
+        command(config=Plan.load(plan) if plan else Config(**settings), **options)
 
-    decorated: Callable[..., None] = with_config
+    plan_option = click.option("--plan", type=Path, help="From calibrate, in place of settings.")
+    decorated: Callable[..., None] = plan_option(with_config)
     for field in reversed(attrs.fields(Config)):
         kind, text = _SETTINGS[field.name]
         option = click.option(f"--{field.name}", type=kind, default=field.default, help=text)
         decorated = option(decorated)
     return decorated
+
+
+def describe_setting(config: Config | Plan) -> dict[str, Any]:
+    """The part of a JSON result that says what was run."""
+    if isinstance(config, Plan):
+        return {"plan": {"model": config.model, "calibration": config.calibration}}
+    return {"config": attrs.asdict(config)}
+
+
+def opened_backend(name: str, lanes: int | None = None) -> AbstractContextManager[Backend | None]:
+    """The backend for a model's attention: None for torch, which leaves tensors where they are.
+
+    Open it before the model, so that a wrong name or a missing tool shows before any download.
+    """
+    if name != "torch":
+        return open_backend(name, **{} if lanes is None else {"lanes": lanes})
+    if lanes is not None:
+        raise InputError("the torch backend has no lanes: use --lanes with --backend model or rtl")
+    return nullcontext()

@@ -1,6 +1,7 @@
-"""QI-Attn in PyTorch: a softmax for tensors, and a switch for Hugging Face models."""
+"""QI-Attn in PyTorch: a softmax and an attention for tensors, and a switch for models."""
 
+from qiattn.torch.attention import scaled_dot_product_attention
 from qiattn.torch.softmax import qi_softmax
 from qiattn.torch.switch import disable, enable
 
-__all__ = ["disable", "enable", "qi_softmax"]
+__all__ = ["disable", "enable", "qi_softmax", "scaled_dot_product_attention"]

@@ -38,8 +38,8 @@ class Tap(Backend):
 def capture_rows(model: "PreTrainedModel", input_ids: torch.Tensor) -> list[np.ndarray]:
     """The attention logits of one pass under plain softmax, as a backend would be sent them.
 
-    There is one binary16 ``[batch * heads * queries, keys]`` array for each layer. The model is
-    left with QI-Attn disabled.
+    There is one binary16 ``[batch * heads * queries, keys]`` array for each layer, or for each
+    block of a long prefill. The model is left with QI-Attn disabled.
     """
     layers: list[np.ndarray] = []
     with open_backend("torch") as backend, torch.no_grad():

@@ -32,6 +32,8 @@ class LanguageModel:
             if name.startswith(("/", ".")) and not Path(name).is_dir():
                 reason = "there is no such folder"  # transformers would fault it as a hub name
             raise InputError(f"cannot load the language model {name!r}: {reason}") from error
+        #: The most tokens that the model takes, if it says.
+        self.context: int | None = getattr(self.model.config, "max_position_embeddings", None)
 
     def encode(self, text: str, *, room: int = 0) -> torch.Tensor:
         """The ``[1, tokens]`` ids of ``text``, which must leave ``room`` in the model's context."""
@@ -39,10 +41,9 @@ class LanguageModel:
         tokens = ids.shape[1]
         if tokens == 0:
             raise InputError("the text is empty")
-        context = getattr(self.model.config, "max_position_embeddings", None)
-        if context is not None and tokens + room > context:
+        if self.context is not None and tokens + room > self.context:
             raise InputError(
-                f"{tokens} tokens of text and {room} new ones exceed the {context} "
+                f"{tokens} tokens of text and {room} new ones exceed the {self.context} "
                 f"that {self.name} takes"
             )
         return ids

@@ -1,0 +1,1 @@
+"""What QI-Attn does to a language model's perplexity, and settings that improve it."""

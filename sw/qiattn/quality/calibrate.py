@@ -1,0 +1,155 @@
+"""Learning each head's settings from a text.
+
+One backward pass under plain softmax tells what every candidate would do for every head, because
+the output is linear in the weight. Each head takes its best, and Adam then fits the weights.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from qiattn.config import Config, Oracle, Order
+from qiattn.plan import Plan
+from qiattn.quality.evaluate import Comparison, Progress, score
+from qiattn.quality.windows import batches, losses
+from qiattn.torch.attention import Softmax
+from qiattn.torch.softmax import qi_softmax, qi_softmax_with_weights
+from qiattn.torch.switch import enabled, fingerprint, replaced
+
+#: Enough text to learn from, unless more is asked for.
+TOKENS = 1 << 15
+#: One window in this many is held out.
+HELD_OUT = 4
+_SOFTMAX = Config(iterations=0, order="fixed")
+# Fixed steps sharpen a head and reversed ones flatten it. Odd counts would scramble the rest.
+_ORDERS: tuple[Order, ...] = ("fixed", "reversed")
+_THRESHOLDS: dict[Oracle, list[float]] = {"absolute": [0.02, 0.1, 0.3, 0.7], "relative": [0.1, 1.0]}
+_CANDIDATES = [
+    Config(order=order, iterations=steps, oracle=oracle, threshold=threshold, weight=1)
+    for order, steps in itertools.product(_ORDERS, (2, 6))
+    for oracle, thresholds in _THRESHOLDS.items()
+    for threshold in thresholds
+]
+_SURVEY_BATCHES = 6
+_LEARNING_RATE = 0.02
+
+
+def split(windows: Tensor) -> tuple[Tensor, Tensor]:
+    """The windows to learn from, shuffled, and those held out."""
+    is_held = torch.arange(len(windows)) % HELD_OUT == HELD_OUT - 1
+    training = windows[~is_held]
+    order = torch.randperm(len(training), generator=torch.Generator().manual_seed(0))
+    return training[order], windows[is_held]
+
+
+def passes(windows: Tensor) -> int:
+    """The total that :func:`calibrate` reports to ``progress``."""
+    training, held_out = split(windows)
+    surveyed = sum(map(len, batches(training)[:_SURVEY_BATCHES]))
+    return surveyed + len(training) + 2 * len(held_out)
+
+
+def calibrate(
+    model: Any, name: str, windows: Tensor, progress: Progress = int
+) -> tuple[Plan, Comparison]:
+    """A plan, and how it does on the windows held out. The model must not be enabled."""
+    training, held_out = split(windows)
+    choices, weights = _survey(model, batches(training)[:_SURVEY_BATCHES], progress)
+
+    def softmax(layer: str, logits: Tensor) -> Tensor:
+        return qi_softmax_with_weights(logits, choices[layer], weights[layer])
+
+    fit(model, training, softmax, list(weights.values()), (0, 1), progress)
+    layers = {
+        layer: tuple(
+            attrs.evolve(choice, weight=round(weight, 3)) if weight > 1e-3 else _SOFTMAX
+            for choice, weight in zip(heads, weights[layer].tolist(), strict=True)
+        )
+        for layer, heads in choices.items()
+    }
+    plan = Plan(model=name, fingerprint=fingerprint(model, layers), layers=layers)
+    with enabled(model, plan):
+        tried = score(model, held_out, progress)
+    check = Comparison.of(score(model, held_out, progress), tried)
+    record = {"context": windows.shape[1], "windows": len(training), "held_out": str(check)}
+    return attrs.evolve(plan, calibration=record), check
+
+
+def fit(
+    model: Any,
+    windows: Tensor,
+    softmax: Callable[[str, Tensor], Tensor],
+    parameters: list[Tensor],
+    bounds: tuple[float, float],
+    progress: Progress = int,
+) -> None:
+    """One pass of Adam over the parameters that ``softmax(layer, logits)`` uses."""
+    optimiser = torch.optim.Adam([each.requires_grad_() for each in parameters], _LEARNING_RATE)
+    steps = batches(windows)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, len(steps))
+    with _learning(model, softmax):
+        for batch in steps:
+            optimiser.zero_grad()
+            losses(model, batch).mean().backward()
+            optimiser.step()
+            schedule.step()
+            for each in parameters:
+                each.detach().clamp_(*bounds)
+            progress(len(batch))
+
+
+def _survey(
+    model: Any, steps: tuple[Tensor, ...], progress: Progress
+) -> tuple[dict[str, tuple[Config, ...]], dict[str, Tensor]]:
+    """Each head's most promising candidate, and a first weight for it."""
+    # By candidate and head: the loss's slope in the weight, and its rows' squares for a curvature.
+    slopes: dict[str, Any] = defaultdict(int)
+    curvatures: dict[str, Any] = defaultdict(lambda: 1e-12)
+
+    def note(layer: str, logits: Tensor, gradient: Tensor) -> None:
+        plain, *tried = (
+            (gradient[..., None, :] @ qi_softmax(logits, config)[..., None])[..., 0, 0]
+            for config in (_SOFTMAX, *_CANDIDATES)
+        )
+        by_row = (torch.stack(tried) - plain).float()
+        slopes[layer] += by_row.sum((1, 3))
+        curvatures[layer] += by_row.square().sum((1, 3))
+
+    def softmax(layer: str, logits: Tensor) -> Tensor:
+        probs = qi_softmax(logits.requires_grad_(), _SOFTMAX)
+        probs.register_hook(partial(note, layer, logits.detach()))
+        slopes.setdefault(layer, 0)  # keeps the layers in the model's order
+        return probs
+
+    with _learning(model, softmax):
+        for batch in steps:
+            (losses(model, batch).sum() * batch.shape[1]).backward()
+            progress(len(batch))
+
+    choices, weights = {}, {}
+    for layer, slope in slopes.items():
+        best = (slope / curvatures[layer].sqrt()).argmin(0, keepdim=True)
+        choices[layer] = tuple(_CANDIDATES[index] for index in best[0].tolist())
+        # Half of Newton's step, because all the heads move at once.
+        weights[layer] = (-slope / curvatures[layer] / 2).gather(0, best)[0].clamp(0, 1)
+    return choices, weights
+
+
+@contextmanager
+def _learning(model: Any, softmax: Callable[[str, Tensor], Tensor]) -> Iterator[None]:
+    """The model's own weights take no gradients meanwhile."""
+    trainable = [each for each in model.parameters() if each.requires_grad]
+    model.requires_grad_(False)
+    try:
+        with replaced(model, lambda layer: Softmax(partial(softmax, layer))), torch.enable_grad():
+            yield
+    finally:
+        for each in trainable:
+            each.requires_grad_()

@@ -1,0 +1,29 @@
+"""Heat maps of what each head did."""
+
+import io
+import itertools
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from qiattn.files import write_atomically
+from qiattn.quality.evaluate import Evaluation
+
+
+def save_heat_maps(evaluation: Evaluation, title: str, path: Path) -> None:
+    """Write a PNG with the rows amplified and the probability moved, by layer and head."""
+    figure = Figure(figsize=(10, 5), layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    maps = {"Rows amplified": evaluation.amplified, "Probability moved, mean": evaluation.moved}
+    for axes, (name, layers) in zip(figure.subplots(1, 2), maps.items(), strict=True):
+        values = np.array(list(itertools.zip_longest(*layers, fillvalue=np.nan))).T
+        image = axes.imshow(values, aspect="auto", vmin=0, vmax=np.nanmax(values) or 1)
+        figure.colorbar(image, format=PercentFormatter(1))
+        axes.set(title=name, xlabel="head", ylabel="layer")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    content = io.BytesIO()
+    figure.savefig(content, format="png", dpi=110)
+    write_atomically(path, content.getvalue())

@@ -1,0 +1,59 @@
+"""Cutting a text into windows of tokens, and scoring them."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qiattn.errors import InputError
+from qiattn.files import read_text
+from qiattn.torch.language_model import LanguageModel
+
+_MAX_TEXT_BYTES = 32 << 20
+_BATCH_TOKENS = 1024
+
+
+def read_corpus(path: Path) -> str:
+    """A text file's content."""
+    text = read_text(path, _MAX_TEXT_BYTES)
+    if not text.strip():
+        raise InputError(f"{path} is empty")
+    return text
+
+
+def cut_windows(
+    language_model: LanguageModel, text: str, context: int, most: int, least: int
+) -> Tensor:
+    """Up to ``most`` windows of ``context`` tokens, spread evenly, with no overlap."""
+    if context > (longest := language_model.context or context):
+        raise InputError(f"a context of {context} exceeds the {longest} of {language_model.name}")
+    tokenizer = language_model.tokenizer
+    # Models that were trained with a first token do badly without it.
+    start = [each for each in tokenizer("").input_ids[:1] if each == tokenizer.bos_token_id]
+    ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+    width = context - len(start)
+    if (available := len(ids) // width) < least:
+        raise InputError(
+            f"the text has {len(ids)} tokens, too few for {least} windows of {context}: "
+            "give more text, or a smaller --context"
+        )
+    chosen = np.linspace(0, available, min(most, available), endpoint=False).astype(int)
+    return torch.tensor([start + ids[index * width : (index + 1) * width] for index in chosen])
+
+
+def batches(windows: Tensor) -> tuple[Tensor, ...]:
+    """Short windows go through the model together."""
+    return torch.split(windows, max(1, _BATCH_TOKENS // windows.shape[1]))
+
+
+def losses(model: Any, batch: Tensor) -> Tensor:
+    """Each window's mean negative log-likelihood."""
+    batch = batch.to(model.device)
+    logits = model(batch, use_cache=False).logits.float()
+    # Rolling the labels, and not slicing the logits, saves a copy of the largest tensor.
+    each = torch.nn.functional.cross_entropy(
+        logits.flatten(0, 1), batch.roll(-1, 1).flatten(), reduction="none"
+    )
+    return each.view(batch.shape)[:, :-1].mean(1)

@@ -1,0 +1,102 @@
+"""Runs the CPU's kernels on tensors, with torch's thread count and its autograd."""
+
+import threading
+from collections.abc import Callable
+from itertools import compress
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from qiattn.torch import closed_form
+
+# Below this many logits, waking a second thread takes longer than it saves.
+_LEAST_PER_THREAD = 8192
+# From this many, an output is fresh pages each time, and faulting them in takes longer than the
+# arithmetic. numpy asks for huge ones.
+_LEAST_FRESH = 1 << 23
+# One of Numba's thread pools aborts the process if two callers use it at once.
+_pool = threading.Lock()
+
+
+def takes(logits: Tensor) -> bool:
+    """Whether the kernels may have it: tracers and transforms see only torch's own operations."""
+    return (
+        not torch.compiler.is_compiling()
+        and logits.is_cpu
+        and logits.dtype != torch.float64
+        and type(logits) is Tensor
+        and not torch._C._is_tracing()
+        and not torch._C._are_functorch_transforms_active()
+        and forward_ad._current_level < 0
+    )
+
+
+def forward(logits: Tensor, table: np.ndarray, steps: Tensor | None = None) -> Tensor:
+    """The probabilities of contiguous float32 logits. Each row's steps go to ``steps``."""
+    if logits.numel() < _LEAST_FRESH:
+        probs = torch.empty_like(logits)
+    else:
+        probs = torch.from_numpy(np.empty(logits.shape, np.float32))
+    _launch(True, logits, table, probs.data_ptr(), 0 if steps is None else steps.data_ptr())
+    return probs
+
+
+class Differentiable(torch.autograd.Function):
+    """:func:`forward`, with gradients for the logits and for ``weights``, one for each head."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        logits: Tensor,
+        weights: Tensor | None,
+        table: np.ndarray,
+        steps: Tensor | None,
+        composed: Callable[[Tensor, Tensor | None], Tensor],
+    ) -> Tensor:
+        ctx.table, ctx.composed = table, composed
+        ctx.save_for_backward(logits, weights)
+        return forward(logits, table, steps)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        logits, weights = inputs = ctx.saved_tensors
+        if torch.is_grad_enabled():  # a second derivative, which only torch's operations give
+            is_needed = ctx.needs_input_grad
+            wanted = list(compress(inputs, is_needed))
+            probs = ctx.composed(logits, weights)
+            found = iter(torch.autograd.grad(probs, wanted, gradients, create_graph=True))
+            return tuple(next(found) if needed else None for needed in is_needed)
+        of_logits = gradients[0].clone(memory_format=torch.contiguous_format)
+        by_row = logits.new_empty(logits.shape[:-1])
+        _launch(False, logits, ctx.table, of_logits.data_ptr(), by_row.data_ptr())
+        of_weights = None
+        if ctx.needs_input_grad[1]:
+            of_weights = by_row.reshape(-1, len(ctx.table), logits.shape[-2]).sum((0, 2))
+        return of_logits, of_weights, None, None, None
+
+
+def _launch(is_forward: bool, logits: Tensor, table: np.ndarray, out: int, by_row: int) -> None:
+    size, width = logits.numel(), logits.shape[-1]
+    rows, head_rows = size // width, logits.shape[-2] if len(table) > 1 else 1
+    arguments = rows, width, head_rows, table, logits.data_ptr(), out, by_row
+    if (
+        size >= 2 * _LEAST_PER_THREAD
+        and (threads := torch.get_num_threads()) > 1
+        and _pool.acquire(blocking=False)
+    ):
+        try:
+            parts = min(size // _LEAST_PER_THREAD, threads, rows, numba.config.NUMBA_NUM_THREADS)
+            closed_form.in_parts(is_forward, parts, *arguments)
+        finally:
+            _pool.release()
+            # Numba sets OpenMP's thread count when its pool starts, and torch may share that.
+            if torch.get_num_threads() != threads:
+                torch.set_num_threads(threads)
+    elif is_forward:
+        closed_form.forward(0, *arguments)
+    else:
+        closed_form.backward(0, *arguments)

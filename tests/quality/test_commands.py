@@ -1,0 +1,154 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from click.testing import CliRunner
+
+import qiattn
+from qiattn import Config, InputError, Plan
+from qiattn.cli import main
+from qiattn.demo.run import TEXT
+from qiattn.quality.evaluate import Comparison
+from qiattn.torch import enable
+from qiattn.torch.language_model import LanguageModel
+
+STORY = TEXT.replace(". ", ".\n") * 8
+
+
+def invoke(*arguments, code=0):
+    result = CliRunner().invoke(main, [str(each) for each in arguments])
+    assert result.exit_code == code, result.output or result.exception
+    return json.loads(result.stdout) if "--json" in arguments and result.stdout else result.output
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "story.txt"
+    path.write_text(STORY, encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="module")
+def plan(tiny_language_model, text):
+    path = text.with_name("plan.json")
+    arguments = ["--text", text, "--context=64", "-o", path, "--json"]
+    assert invoke("calibrate", tiny_language_model, *arguments)["interval"][1] < 0
+    return path
+
+
+@pytest.fixture
+def evaluate(tiny_language_model, text):
+    def run(*options, file=text, code=0):
+        arguments = ["--text", file, "--context=64", "--windows=6", *options]
+        return invoke("eval", tiny_language_model, *arguments, code=code)
+
+    return run
+
+
+def test_the_interval_covers_the_true_change_95_times_in_100():
+    rng, covered = np.random.default_rng(0), 0
+    for _ in range(1000):
+        baseline = rng.normal(3, 1, 8)
+        low, high = Comparison.of(baseline, baseline + rng.normal(0.1, 0.05, 8)).interval
+        covered += low < np.expm1(0.1) < high
+    assert 930 < covered < 970
+
+
+def test_the_baseline_is_the_models_own_loss(tiny_language_model, tmp_path, evaluate):
+    (tmp_path / "two.txt").write_text("ab" * 32 + "cd" * 32)
+    loaded = LanguageModel(tiny_language_model)
+    ids = loaded.encode("ab" * 32 + "cd" * 32).view(2, 64)
+    found = evaluate("--iterations=0", "--json", file="two.txt")
+    assert found["baseline"] == pytest.approx(loaded.model(ids, labels=ids).loss.exp().item(), 1e-5)
+    assert abs(found["change"]) < 1e-5
+    assert found["amplified"] == found["moved"] == [[0, 0]]
+
+
+def test_heads_are_reported_and_drawn(evaluate, tmp_path):
+    found = evaluate("--json", "--budget=0.1", "--limit=100")
+    for amplified, moved in zip(*found["amplified"], *found["moved"], strict=True):
+        assert 0 < moved < amplified < 1
+    assert (tmp_path / "build/heads.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_past_the_limit_it_fails(evaluate):
+    change = 100 * evaluate("--order=fixed", "--limit=1000", "--json")["change"]
+    assert "the limit is" in evaluate("--order=fixed", f"--limit={change - 0.1}", code=1)
+
+
+def test_a_file_from_windows_gives_the_same_result(evaluate, tmp_path):
+    (tmp_path / "saved.txt").write_bytes(STORY.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert evaluate("--json", file="saved.txt") == evaluate("--json")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b"\n", "is empty"), (b"short", "too few for 2 windows"), ("é".encode("utf-16"), "not UTF-8")],
+)
+def test_a_bad_text_is_named(evaluate, tmp_path, content, message):
+    (tmp_path / "bad.txt").write_bytes(content)
+    assert message in evaluate(file="bad.txt", code=1)
+
+
+def test_a_plan_lowers_perplexity_on_every_backend(evaluate, plan):
+    floating, fixed, rtl = (
+        evaluate("--plan", plan, "--json", f"--backend={name}")
+        for name in ("torch", "model", "rtl")
+    )
+    assert floating["change"] < 0
+    assert fixed["perplexity"] == rtl["perplexity"] == pytest.approx(floating["perplexity"], 2e-3)
+
+
+def test_a_plan_fits_its_model_in_any_type_and_under_any_head(tiny_language_model, plan):
+    loaded, ids = Plan.load(plan), torch.arange(30)[None]
+    base = hf.AutoModel.from_pretrained(tiny_language_model, dtype=torch.bfloat16)
+    before = base(ids).last_hidden_state
+    enable(base, loaded)
+    assert not torch.equal(base(ids).last_hidden_state, before)
+    for other in (hf.AutoModel.from_config(base.config), hf.GPT2Model(hf.GPT2Config(n_layer=1))):
+        with pytest.raises(InputError, match="the plan was made for"):
+            enable(other, loaded)
+
+
+def test_a_plan_is_not_overwritten_or_mixed_with_settings(tiny_language_model, text, plan):
+    assert "--force" in invoke("calibrate", tiny_language_model, "--text", text, "-o", plan, code=1)
+    generate = ["generate", tiny_language_model, "A", "--max-new-tokens=2", "--plan", plan]
+    assert invoke(*generate, "--json")["plan"]["calibration"]["context"] == 64
+    assert "leave out --weight" in invoke(*generate, "--weight=1", code=1)
+
+
+VERSION_1 = (
+    '{"format": "qiattn-plan", "version": 1, "model": "m", "fingerprint": "00", "layers": '
+    '{"h.0": [{}, {"iterations": 2, "weight": 0.5, "order": "reversed"}]}, "calibration": {}}\n'
+)
+
+
+def test_version_1_opens_whole(tmp_path):
+    path = tmp_path / "plan.json"
+    path.write_text(VERSION_1)
+    heads = Config(iterations=0, order="fixed"), Config(iterations=2, weight=0.5, order="reversed")
+    assert qiattn.Plan.load(path) == Plan(model="m", fingerprint="00", layers={"h.0": heads})
+    Plan.load(path).save(path)
+    assert path.read_text() == VERSION_1
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version": 1', '"version": 2', "version 2"),
+        ("0.5", "5", "weight must be"),
+        ('"format"', '"form"', "no 'format'"),
+        (VERSION_1, "[1", "not a usable plan"),
+    ],
+)
+def test_a_bad_plan_is_named(tmp_path, old, new, message):
+    (tmp_path / "plan.json").write_text(VERSION_1.replace(old, new))
+    with pytest.raises(InputError, match=message):
+        Plan.load(tmp_path / "plan.json")
