@@ -33,7 +33,7 @@ def _switch(model: Any, kind: str) -> None:
 
 
 def _decoder(model: Any, ids: torch.Tensor) -> Callable[[], None]:
-    cache = model(ids, logits_to_keep=1).past_key_values
+    cache = model(ids, logits_to_keep=1).cache
 
     def step() -> None:
         model(ids[:, -1:], cache=cache)

@@ -1,6 +1,6 @@
 """Playing a schedule of tiles into a simulated board."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from qiattn.config import Config
 from qiattn.errors import DeviceError
 from qiattn.latency import tile_cycles
 from qiattn.rtos.layout import Outcome, Policy
-from qiattn.rtos.ring import GEOMETRY, RingFullError
+from qiattn.rtos.ring import GEOMETRY, Answer, RingFullError
 from qiattn.settings import quantise
 from qiattn.testbed.arrivals import bursts
 from qiattn_sim.rtos.system import CLOCK_MHZ, System, timing
@@ -54,6 +54,13 @@ class Schedule(NamedTuple):
     times_s: np.ndarray
     streams: np.ndarray
 
+    @classmethod
+    def merged(cls, times_s: Sequence[np.ndarray]) -> "Schedule":
+        """From each stream's own times."""
+        together = np.concatenate(times_s)
+        order = np.argsort(together, kind="stable")
+        return cls(together[order], np.repeat(range(len(times_s)), list(map(len, times_s)))[order])
+
 
 def bursty_schedule(
     streams: Sequence[Stream], count: int, load: float, clock_mhz: float, seed: int = 0
@@ -64,12 +71,15 @@ def bursty_schedule(
     span_s = count / rates.sum()
     times = [bursts(rng, int(np.ceil(rate * span_s)), rate, size=4) for rate in rates]
     # Every stream ends together, so the load is the stated one and not a sample of it.
-    merged = np.concatenate([each * span_s / each[-1] for each in times])
-    order = np.argsort(merged, kind="stable")
-    return Schedule(merged[order], np.repeat(range(len(times)), list(map(len, times)))[order])
+    return Schedule.merged([each * span_s / each[-1] for each in times])
 
 
-def play(system: System, streams: Sequence[Stream], schedule: Schedule) -> np.ndarray:
+def play(
+    system: System,
+    streams: Sequence[Stream],
+    schedule: Schedule,
+    on_answer: Callable[[Answer], object] = id,
+) -> np.ndarray:
     """Each tile's latency in seconds: infinite if it was refused, or found the ring full."""
     requests = [stream.request() for stream in streams]
     latencies = np.full(len(schedule.times_s), np.inf)
@@ -78,6 +88,7 @@ def play(system: System, streams: Sequence[Stream], schedule: Schedule) -> np.nd
     def collect(until_s: float) -> bool:
         answers = system.run(until_s)
         for answer in answers:
+            on_answer(answer)
             place = places.pop(answer.ticket)
             if answer.outcome == Outcome.DONE:
                 latencies[place] = answer.finished_s - answer.submitted_s

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
+from time import perf_counter
 from typing import NamedTuple, TypeVar
 
 import attrs
@@ -64,6 +65,30 @@ class Counters:
     errors: int = 0
 
 
+@attrs.define(kw_only=True)
+class Timings:
+    """Where a backend's calls have spent their time, in seconds, since it was opened.
+
+    Attributes:
+        requests: tiles that a server has answered.
+        packing_s: on this machine, making requests and reading replies.
+        waiting_s: on this machine, sending requests and waiting for replies.
+        queue_s: at a server, behind other clients.
+        backend_s: in the core or what stands for it, here or at a server.
+    """
+
+    requests: int = 0
+    packing_s: float = 0.0
+    waiting_s: float = 0.0
+    queue_s: float = 0.0
+    backend_s: float = 0.0
+
+    @property
+    def link_s(self) -> float:
+        """The waiting that the queue and the backend do not explain."""
+        return max(0.0, self.waiting_s - self.queue_s - self.backend_s)
+
+
 class Backend(ABC):
     """Runs the operator on numpy arrays. Threads may share one; their calls take turns."""
 
@@ -81,6 +106,7 @@ class Backend(ABC):
         self._closed = False
         self._rows = 0
         self._elements = 0
+        self._computing_s = self._packing_s = 0.0
 
     def run(self, logits: ArrayLike, config: Config | Sequence[Config] = Config()) -> np.ndarray:
         """Apply the operator over the last axis, giving binary16 of the same shape.
@@ -110,6 +136,11 @@ class Backend(ABC):
     def counters(self) -> Counters:
         """Totals since the backend was opened."""
         return Counters(rows=self._rows, elements=self._elements)
+
+    def timings(self) -> Timings:
+        """Totals since the backend was opened."""
+        waiting_s = self._computing_s - self._packing_s
+        return Timings(packing_s=self._packing_s, waiting_s=waiting_s, backend_s=waiting_s)
 
     def close(self) -> None:
         """Release what the backend holds. Closing twice is harmless."""
@@ -143,10 +174,12 @@ class Backend(ABC):
         with self._exclusive():
             if self._closed:
                 raise DeviceError("the backend is closed")
+            began = perf_counter()
             if len(spans) == 1:
                 probs, steps = self._compute(rows, configs[0])
             else:
                 probs, steps = self._compute_spans(rows, spans)
+            self._computing_s += perf_counter() - began
             self._rows += len(rows)
             self._elements += rows.size
         return Result(probs.reshape(array.shape), steps.reshape(array.shape[:-1]))

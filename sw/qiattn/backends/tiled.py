@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
@@ -64,16 +65,20 @@ class TiledBackend(Backend):
 
         def jobs() -> Iterator[Job]:
             for part, chosen in tiles:
+                began = perf_counter()
                 half = to_binary16(rows[part])
                 lengths = sent_lengths(half)
                 awaited.append(lengths)
                 request = tile.pack(half, lengths, chosen, lanes)
                 cycles = serial_cycles(lengths, chosen.steps, self.geometry)
+                self._packing_s += perf_counter() - began
                 yield Job(request, len(request) - tile.HEADER_WORDS, cycles)
 
         result = Result.zeros(rows.shape)
         for (part, _), reply in zip(tiles, self.exchange(jobs()), strict=True):
+            began = perf_counter()
             probs, status = tile.unpack(reply, awaited.popleft(), lanes)
             result.probs[part, : probs.shape[1]] = probs
             result.steps[part] = np.where(status["reverse"], -1, 1) * status["steps"]
+            self._packing_s += perf_counter() - began
         return result

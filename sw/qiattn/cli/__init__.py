@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from qiattn import __version__
-from qiattn.cli import demo, doctor, generate, quality, serve, verilog
+from qiattn.cli import bench, demo, doctor, generate, quality, serve, verilog
 from qiattn.errors import QiattnError
 
 # The extra that installs each optional package.
@@ -20,6 +20,10 @@ _EXTRAS = {
     "platformdirs": "rtl",
     "matplotlib": "quality",
     "scipy": "quality",
+    "pandas": "testbed",
+    "jinja2": "testbed",
+    "dask": "testbed",
+    "distributed": "testbed",
 }
 
 
@@ -46,6 +50,8 @@ class _OneLineErrors(click.Group):
 @click.group(
     cls=_OneLineErrors,
     commands=[
+        bench.bench,
+        bench.project,
         demo.demo,
         doctor.doctor,
         generate.generate,

@@ -10,7 +10,7 @@ from time import perf_counter
 import attrs
 import numpy as np
 
-from qiattn.backends.base import Counters, Result, Span, sent_lengths
+from qiattn.backends.base import Counters, Result, Span, Timings, sent_lengths
 from qiattn.backends.tiled import Job, TiledBackend
 from qiattn.errors import DeviceError, InputError
 from qiattn.geometry import Geometry
@@ -21,30 +21,6 @@ from qiattn.service.link import Link, connect
 from qiattn.service.protocol import Buffer, Kind
 
 _MAX_TIMEOUT_S = 86_400
-
-
-@attrs.define(kw_only=True)
-class Timings:
-    """Where one client's calls have spent their time, in seconds, since it was opened.
-
-    Attributes:
-        requests: tiles answered.
-        packing_s: on this machine, making requests and reading replies.
-        waiting_s: on this machine, sending requests and waiting for replies.
-        queue_s: at the server, behind other clients.
-        backend_s: at the server, in its backend.
-    """
-
-    requests: int = 0
-    packing_s: float = 0.0
-    waiting_s: float = 0.0
-    queue_s: float = 0.0
-    backend_s: float = 0.0
-
-    @property
-    def link_s(self) -> float:
-        """The waiting that the queue and the backend do not explain."""
-        return max(0.0, self.waiting_s - self.queue_s - self.backend_s)
 
 
 class TcpBackend(TiledBackend):
@@ -84,7 +60,6 @@ class TcpBackend(TiledBackend):
             return Counters(**self._totals)
 
     def timings(self) -> Timings:
-        """A copy of the totals so far."""
         with self._exclusive():
             return attrs.evolve(self._timings)
 

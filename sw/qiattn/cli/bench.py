@@ -1,0 +1,199 @@
+"""``qiattn bench`` and ``qiattn project``: latency, measured here or projected on a board."""
+
+import json
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import click
+
+from qiattn.cli.options import (
+    backend_option,
+    describe_setting,
+    json_option,
+    opened_backend,
+    setting_options,
+)
+from qiattn.config import Config
+from qiattn.errors import InputError
+from qiattn.plan import Plan
+
+if TYPE_CHECKING:
+    from qiattn.testbed.arrivals import Arrivals
+    from qiattn.testbed.results import Run
+    from qiattn.testbed.workloads import Workload
+
+_POSITIVE = click.FloatRange(min=0, min_open=True)
+_RUN_OPTIONS = [
+    click.option(
+        "--workload",
+        default="dialogue",
+        help="dialogue, code, summarisation, long-form-qa, or a TOML file.",
+    ),
+    click.option("--requests", type=click.IntRange(2, 1_000_000), help="How many to time."),
+    click.option("--rate", type=_POSITIVE, help="Requests a second."),
+    click.option(
+        "--load",
+        type=_POSITIVE,
+        help="Or as a share of what the slower can serve.  [default: 0.5]",
+    ),
+    click.option(
+        "--burst",
+        type=float,
+        help="Requests in a burst, on average.  [default: 1, which is Poisson]",
+    ),
+    click.option("--trace", help="A CSV file of arrival times, in place of those three."),
+    click.option(
+        "-o",
+        "--output",
+        type=click.Path(file_okay=False, path_type=Path),
+        help="A folder for the run.  [default: a new one in runs/]",
+    ),
+    json_option,
+]
+
+
+def _run_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the options that both commands take, and pass on a workload and its arrivals."""
+
+    @wraps(command)
+    def prepared(workload: str, rate: float | None, output: Path | None, **options: Any) -> None:
+        from qiattn.testbed.arrivals import Arrivals
+        from qiattn.testbed.results import check_unused, new_folder
+        from qiattn.testbed.workloads import load_workload
+
+        given: Any = {name: options.pop(name) for name in ("load", "burst", "trace")} | {
+            "per_s": rate
+        }
+        given = {name: value for name, value in given.items() if value is not None}
+        if {"per_s", "load"} <= given.keys() or ("trace" in given and len(given) > 1):
+            raise InputError("give one of --rate, --load and --trace; a trace takes no --burst")
+        folder = output or new_folder(command.__name__)
+        check_unused(folder)
+        command(
+            workload=load_workload(workload), arrivals=Arrivals(**given), folder=folder, **options
+        )
+
+    decorated: Callable[..., None] = prepared
+    for option in reversed(_RUN_OPTIONS):
+        decorated = option(decorated)
+    return decorated
+
+
+@click.command()
+@click.argument("model")
+@backend_option
+@click.option("--prompt-tokens", type=int, help="In place of the workload's.")
+@click.option("--new-tokens", type=int, help="In place of the workload's.")
+@click.option("--batch", type=int, help="In place of the workload's.")
+@click.option("--warm-up", type=click.IntRange(min=1), default=3, help="Untimed requests.")
+@_run_options
+@setting_options
+def bench(
+    model: str,
+    backend: str,
+    warm_up: int,
+    workload: "Workload",
+    requests: int | None,
+    arrivals: "Arrivals",
+    folder: Path,
+    as_json: bool,
+    config: Config | Plan,
+    **sizes: Any,
+) -> None:
+    """Time MODEL with QI-Attn beside softmax, on 100 requests by default."""
+    from tqdm import tqdm
+
+    from qiattn.testbed.bench import Bench
+    from qiattn.testbed.results import Run
+    from qiattn.torch.language_model import LanguageModel
+
+    workload = attrs.evolve(workload, **{k: size for k, size in sizes.items() if size is not None})
+    with opened_backend(backend) as opened:
+        timed = Bench(LanguageModel(model), config, opened)
+        laid_out = timed.requests(workload, arrivals, requests, warm_up)
+        settings = {"model": model, "backend": backend.partition("://")[0]} | describe_setting(
+            config
+        )
+        settings |= {"workload": attrs.asdict(workload), "arrivals": attrs.asdict(arrivals)}
+        basis: Any = "simulator" if opened and opened.simulated else "measured"
+        run = Run.create(folder, "bench", basis, settings)
+        pairs = timed.run(workload, laid_out)
+        try:
+            for pair in tqdm(pairs, total=len(laid_out), unit="request", leave=False, disable=None):
+                run.add(pair)
+        except BaseException:
+            click.echo(f"The requests that finished are in {folder}", err=True)
+            raise
+    run.finish()
+    _show(run, as_json)
+
+
+@click.command()
+@click.argument("model")
+@click.option("--context", default=1024, help="Tokens in the cache, up to 16,384.")
+@click.option("--link", default="ethernet", help="ethernet, board, or a file from doctor --json.")
+@click.option("--link-mb-s", type=_POSITIVE, help="In place of the link's rate.")
+@click.option("--ddr-mb-s", type=click.FloatRange(min=160), help="The board's.  [default: 1575]")
+@click.option("--host-ms", type=_POSITIVE, help="A token with softmax.  [default: an RTX 3080's]")
+@click.option(
+    "--host-logits-per-s", type=_POSITIVE, help="The host's softmax.  [default: the same]"
+)
+@click.option(
+    "--shared-load", type=click.FloatRange(0, 1.2), help="Of the core, by others' prefills."
+)
+@click.option("--policy", type=click.Choice(["fifo", "priority", "edf"]), default="priority")
+@_run_options
+def project(
+    model: str,
+    context: int,
+    link: str,
+    link_mb_s: float | None,
+    policy: str,
+    workload: "Workload",
+    requests: int | None,
+    arrivals: "Arrivals",
+    folder: Path,
+    as_json: bool,
+    **figures: Any,
+) -> None:
+    """Project 10,000 tokens onto a board.
+
+    MODEL is tinyllama, phi-3-mini, llama-2-7b, or any model whose config can be had.
+    """
+    from qiattn.rtos.layout import Policy
+    from qiattn.testbed.deployment import load_link, load_shape
+    from qiattn.testbed.results import Run
+    from qiattn_sim import projection
+
+    chosen = load_link(link)
+    deployment = projection.Deployment(
+        link=attrs.evolve(chosen, mb_s=link_mb_s or chosen.mb_s),
+        shape=load_shape(model),
+        context=context,
+        policy=Policy[policy.upper()],
+        **{name: value for name, value in figures.items() if value is not None},
+    )
+    found = projection.project(deployment, workload, arrivals, requests)
+    settings = {"model": model, "deployment": attrs.asdict(deployment) | {"policy": policy}}
+    settings |= {"workload": attrs.asdict(workload), "arrivals": attrs.asdict(arrivals)}
+    run = Run.create(folder, "projection", "projected", settings)
+    run.add(found.samples)
+    run.finish(**found.details)
+    _show(run, as_json)
+
+
+def _show(run: "Run", as_json: bool) -> None:
+    from qiattn.testbed.summary import summarise
+    from qiattn.testbed.terminal import describe
+
+    summary = summarise(run.samples(), run.settings["workload"]["limit_ms"])
+    if as_json:
+        details = {name: value for name, value in run.details.items() if name != "timeline"}
+        click.echo(
+            json.dumps({"run": str(run.folder), "basis": run.basis} | summary.as_json() | details)
+        )
+    else:
+        click.echo(f"{describe(run, summary)}\nSaved in {run.folder}; see it with qiattn report")

@@ -1,0 +1,105 @@
+"""The stored form of a run: a folder with ``run.json`` and ``samples.jsonl``.
+
+``pandas.read_json(folder / "samples.jsonl", lines=True)`` reads the samples. Each is on disk as
+soon as it is added, so an interrupted run keeps what it has.
+"""
+
+import json
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import attrs
+import pandas as pd
+
+from qiattn.diagnostics.machine import describe_machine, package_versions
+from qiattn.errors import InputError
+from qiattn.files import read_text, write_atomically
+
+FORMAT, VERSION = "qiattn-run", 1
+DESCRIPTION, SAMPLES = "run.json", "samples.jsonl"
+_MAX_BYTES = 1 << 30
+
+Kind = Literal["bench", "projection", "sweep"]
+#: How the times came about. "simulator" marks the wall time of one, which is not hardware's.
+Basis = Literal["measured", "simulator", "projected"]
+
+
+@attrs.define(kw_only=True)
+class Run:
+    """One stored run.
+
+    Attributes:
+        settings: all that was asked for.
+        details: what was found that belongs to no one sample.
+        complete: False while it runs, and if it was interrupted.
+    """
+
+    folder: Path
+    kind: Kind
+    basis: Basis
+    settings: dict[str, Any]
+    machine: dict[str, Any] = attrs.field(factory=lambda: describe_machine() | package_versions())
+    started: str = attrs.field(factory=lambda: time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()))
+    details: dict[str, Any] = attrs.field(factory=dict)
+    complete: bool = False
+
+    @classmethod
+    def create(cls, folder: Path, kind: Kind, basis: Basis, settings: dict[str, Any]) -> "Run":
+        """Begin a run. An earlier one is never replaced."""
+        check_unused(folder)
+        run = cls(folder=folder, kind=kind, basis=basis, settings=settings)
+        run.save()
+        (folder / SAMPLES).touch()
+        return run
+
+    @classmethod
+    def load(cls, folder: Path) -> "Run":
+        """Open a run, by its folder or by either of its files."""
+        folder = folder.parent if folder.name in (DESCRIPTION, SAMPLES) else folder
+        text = read_text(folder / DESCRIPTION, _MAX_BYTES)
+        try:
+            stored = json.loads(text)
+            if (found := (stored.pop("format"), stored.pop("version"))) != (FORMAT, VERSION):
+                raise ValueError(f"it is {found[0]} {found[1]}, and this reads {FORMAT} {VERSION}")
+            return cls(folder=folder, **stored)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{folder} is not a usable run: {error}") from error
+
+    def save(self) -> None:
+        """Write ``run.json`` again."""
+        stored = {"format": FORMAT, "version": VERSION} | attrs.asdict(self)
+        del stored["folder"]
+        write_atomically(self.folder / DESCRIPTION, json.dumps(stored, indent=1) + "\n")
+
+    def add(self, samples: Iterable[Mapping[str, Any]]) -> None:
+        """Append samples that belong together, in one write."""
+        lines = "".join(json.dumps(sample) + "\n" for sample in samples)
+        with (self.folder / SAMPLES).open("a", encoding="utf-8") as file:
+            file.write(lines)
+
+    def finish(self, **details: Any) -> None:
+        """Mark the run as complete."""
+        self.details |= details
+        self.complete = True
+        self.save()
+
+    def samples(self) -> pd.DataFrame:
+        """Every sample. A last line that a power cut tore is left out."""
+        *lines, _torn = read_text(self.folder / SAMPLES, _MAX_BYTES).split("\n")
+        try:
+            return pd.DataFrame([json.loads(line) for line in lines if line])
+        except ValueError as error:
+            raise InputError(f"{self.folder / SAMPLES} is damaged: {error}") from error
+
+
+def check_unused(folder: Path) -> None:
+    """Refuse a folder that holds a run."""
+    if (folder / DESCRIPTION).exists() or (folder / SAMPLES).exists():
+        raise InputError(f"{folder} holds a run already: choose another --output")
+
+
+def new_folder(kind: str) -> Path:
+    """Where a run goes unless a place is named."""
+    return Path("runs", f"{kind}-{time.strftime('%Y%m%d-%H%M%S')}")

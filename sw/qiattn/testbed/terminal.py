@@ -1,0 +1,82 @@
+"""A bench or a projection in words and a table."""
+
+import pandas as pd
+
+from qiattn.testbed.results import Run
+from qiattn.testbed.summary import PERCENTILES, Estimate, Summary, Variant
+
+BASES = {
+    "measured": "Measured on this machine",
+    "simulator": "Measured on a simulator: these are not a board's times",
+    "projected": "Projected from stated figures and a simulated scheduler, not measured",
+}
+
+
+def title(run: Run) -> str:
+    """What was run."""
+    settings = run.settings
+    if run.kind == "bench":
+        return f"{settings['model']} on {settings['backend']}, {settings['workload']['name']}"
+    deployment = settings["deployment"]
+    shared, link = deployment["shared_load"], deployment["link"]["name"]
+    return f"{settings['model']} at {deployment['context']:,} tokens, link: {link}" + (
+        f", {shared:.0%} shared under {deployment['policy']}" if shared else ""
+    )
+
+
+def table(run: Run, summary: Summary) -> pd.DataFrame:
+    """The figures as text, with a column for each variant. Brackets hold 95% intervals."""
+    columns = {name: _figures(run, variant) for name, variant in summary.variants.items()}
+    columns["change"] = {
+        "tokens a second": _with_interval(summary.speed_change, "+.1%"),
+        "p95, ms": _with_interval(summary.p95_change, "+.1%"),
+        "violations": _with_interval(summary.violation_change, "+.1%"),
+    }
+    frame = pd.DataFrame(columns, index=list(columns["softmax"])).fillna("")
+    return frame.rename(columns={"qiattn": "QI-Attn"})
+
+
+def describe(run: Run, summary: Summary) -> str:
+    """A heading, and the table."""
+    workload = run.settings["workload"]
+    lines = [
+        f"{title(run)}: {summary.requests:,} requests" + ("" if run.complete else ", interrupted"),
+        f"{BASES[run.basis]}. Brackets hold 95% intervals.",
+        f"The limit is {workload['limit_ms']:g} ms ({workload['measure'].replace('_', ' ')}), "
+        f"which {workload['allowed_percent']:g}% may pass.",
+        table(run, summary).to_string(),
+    ]
+    lines += [
+        f"Requests come faster than {name} serves them, so its waits grow with the run's length."
+        for name, variant in summary.variants.items()
+        if variant.load >= 1
+    ]
+    return "\n".join(lines)
+
+
+def _figures(run: Run, variant: Variant) -> dict[str, str]:
+    def milliseconds(by_percentile: dict[int, float]) -> str:
+        return " / ".join(_number(1e3 * each) for each in by_percentile.values()) or "-"
+
+    which = " / ".join(f"p{each}" for each in PERCENTILES)
+    figures = {"tokens a second": _with_interval(variant.tokens_per_s)}
+    if run.kind == "bench":
+        figures[f"first token, {which}, ms"] = milliseconds(variant.first_token_s)
+        figures[f"between tokens, {which}, ms"] = milliseconds(variant.between_tokens_s)
+    for percent, latency in variant.latency_s.items():
+        figures[f"p{percent}, ms"] = _with_interval(Estimate(*(1e3 * each for each in latency)))
+    figures["violations"] = _with_interval(variant.violations, ".1%")
+    figures["load"] = f"{variant.load:.0%}"
+    for part, seconds in variant.parts_s.items():
+        name = "simulator" if part == "core" and run.basis == "simulator" else part
+        figures[f"mean ms in {name}"] = _number(1e3 * seconds)
+    return figures
+
+
+def _with_interval(found: Estimate, form: str | None = None) -> str:
+    value, low, high = (format(each, form) if form else _number(each) for each in found)
+    return f"{value} [{low}, {high}]"
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
