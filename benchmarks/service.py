@@ -75,7 +75,7 @@ def _echo(parent: Connection) -> None:
         peer.sendall(buffer[:size])
 
 
-def _start(stack: ExitStack, target: Callable[[Connection], None]) -> Any:
+def start(stack: ExitStack, target: Callable[[Connection], None]) -> Any:
     """Run a server in another process until the stack closes, and return its address."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
@@ -88,7 +88,7 @@ def _start(stack: ExitStack, target: Callable[[Connection], None]) -> Any:
 
 
 def _bare_link(stack: ExitStack) -> Transfer:
-    peer = stack.enter_context(socket.create_connection(_start(stack, _echo), _TIMEOUT_S))
+    peer = stack.enter_context(socket.create_connection(start(stack, _echo), _TIMEOUT_S))
     peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     buffer = memoryview(bytearray(protocol.MAX_BYTES))
 
@@ -105,7 +105,7 @@ def _bare_link(stack: ExitStack) -> Transfer:
 
 
 def _service_link(stack: ExitStack, key_file: Path | None) -> Transfer:
-    address = _start(stack, partial(_serve, key_file))
+    address = start(stack, partial(_serve, key_file))
     backend = stack.enter_context(TcpBackend(address, key_file=key_file))
 
     def transfer(jobs: list[Job]) -> None:
@@ -129,9 +129,9 @@ def _job(shape: tuple[int, int]) -> Job:
 def _seconds(transfer: Transfer, jobs: list[Job], pause_s: float = 0.0) -> float:
     if pause_s:
         sleep(pause_s)
-    start = perf_counter()
+    began = perf_counter()
     transfer(jobs)
-    return perf_counter() - start
+    return perf_counter() - began
 
 
 def _spread(values: list[float]) -> str:

@@ -60,9 +60,7 @@ class Summary:
 
     def as_json(self) -> dict[str, Any]:
         """Plain dictionaries, with each estimate's three parts named."""
-        return attrs.asdict(
-            self, value_serializer=lambda _, __, v: v._asdict() if isinstance(v, Estimate) else v
-        )
+        return {name: _plain(value) for name, value in attrs.asdict(self, recurse=False).items()}
 
 
 def summarise(samples: pd.DataFrame, limit_ms: float) -> Summary:
@@ -149,3 +147,11 @@ def _rate(events: np.ndarray) -> Estimate:
 
 def _widened(found: Estimate, low: float, high: float) -> Estimate:
     return Estimate(found.value, min(found.low, low), max(found.high, high))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Variant):
+        value = attrs.asdict(value, recurse=False)
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    return value._asdict() if isinstance(value, Estimate) else value

@@ -1,0 +1,162 @@
+"""Checks the latency harness itself. Exits with 1 if a target is missed.
+
+- The projection, against real requests in real time through tcp:// on a throttled loopback link.
+  The client and the service are the real ones. The host's work and the core's are waits.
+- How long a projection takes, and what measuring adds to a bench.
+"""
+
+import select
+import socket
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from multiprocessing.connection import Connection
+from time import perf_counter, sleep
+
+import click
+import numpy as np
+import torch
+from service import start
+from softmax import medians
+
+import qiattn
+from qiattn.backends import Backend
+from qiattn.backends.tiled import Job, TiledBackend
+from qiattn.rtos.ring import GEOMETRY
+from qiattn.service import protocol
+from qiattn.service.address import DEFAULT_HOST, Address
+from qiattn.service.server import Server
+from qiattn.testbed.arrivals import Arrivals
+from qiattn.testbed.bench import Bench
+from qiattn.testbed.deployment import BYTES_PER_LOGIT, DDR_MB_S, LINKS, SHAPES, Link
+from qiattn.testbed.workloads import PRESETS
+from qiattn.torch.language_model import LanguageModel
+from qiattn_sim.projection import Deployment, project
+
+MOST_ERROR = 0.15
+MOST_PROJECTION_S = 10
+MOST_OVERHEAD = 0.01
+_WORKLOAD = PRESETS["dialogue"]
+# The context, and the link's MB/s.
+_LINKS = ((1024, 62), (2048, 125))
+_TIMEOUT_S = 60
+
+
+def _wait_until(moment: float) -> None:
+    """A sleep overshoots, so the last of the wait is spent looking at the clock."""
+    if (early := moment - perf_counter() - 200e-6) > 0:
+        sleep(early)
+    while perf_counter() < moment:
+        pass
+
+
+class _PacedBackend(TiledBackend):
+    """Answers with zeros, after as long as the board's memory would take."""
+
+    tile_logits = protocol.MAX_LOGITS
+
+    def exchange(self, jobs: Iterable[Job]) -> Iterator[np.ndarray]:
+        for job in jobs:
+            _wait_until(perf_counter() + BYTES_PER_LOGIT * job.reply_words / DDR_MB_S / 1e6)
+            yield np.zeros(job.reply_words, np.uint16)
+
+
+def _serve(parent: Connection) -> None:
+    with Server(port=0) as server:
+        parent.send(server.address)
+        server.run(_PacedBackend(GEOMETRY), "paced")
+
+
+def _throttle(server: str, mb_s: float, parent: Connection) -> None:
+    """Relays one connection, with both directions sharing the rate."""
+    with socket.create_server((DEFAULT_HOST, 0)) as listener:
+        parent.send(f"tcp://{DEFAULT_HOST}:{listener.getsockname()[1]}")
+        ends = [listener.accept()[0], socket.create_connection(Address.parse(server), _TIMEOUT_S)]
+    for end in ends:
+        end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    while ready := select.select(ends, [], [], _TIMEOUT_S)[0]:
+        began = perf_counter()
+        if not (chunk := ready[0].recv(1 << 18)):
+            return
+        _wait_until(began + len(chunk) / mb_s / 1e6)
+        ends[ready[0] is ends[0]].sendall(chunk)
+
+
+def _round_trip_s(backend: Backend) -> float:
+    """The throttle sets the link's rate. Its delay is what the relay and wake-ups make it."""
+    times = []
+    for _ in range(200):
+        sleep(0.001)  # as between a model's layers, so that the far processes fall asleep
+        began = perf_counter()
+        backend.run(np.zeros(16, np.float16))
+        times.append(perf_counter() - began)
+    return float(np.mean(times[1:]))
+
+
+def _real_latencies(
+    backend: Backend, deployment: Deployment, arrivals_s: list[float]
+) -> list[float]:
+    shape, latencies = deployment.shape, []
+    logits = np.random.default_rng(0).normal(size=(shape.heads, deployment.context))
+    logits, zero = logits.astype(np.float16), perf_counter()
+    for arrival_s in arrivals_s:
+        _wait_until(zero + arrival_s)
+        for _ in range(shape.layers):
+            _wait_until(perf_counter() + deployment.host_s / shape.layers)
+            backend.run(logits)
+        latencies.append(perf_counter() - zero - arrival_s)
+    return latencies
+
+
+def _projection_error(context: int, mb_s: float, requests: int) -> float:
+    with ExitStack() as stack:
+        address = start(stack, partial(_throttle, start(stack, _serve), mb_s))
+        backend = stack.enter_context(qiattn.open_backend(address))
+        link = Link(name="throttled", mb_s=mb_s, round_trip_s=_round_trip_s(backend))
+        deployment = Deployment(shape=SHAPES["tinyllama"], context=context, link=link)
+        samples = project(deployment, _WORKLOAD, Arrivals(), requests).samples[1::2]
+        real = _real_latencies(backend, deployment, [sample["arrival_s"] for sample in samples])
+    click.echo(f"The link's round trip is {1e6 * link.round_trip_s:.0f} us")
+    projected = [sample["latency_s"] for sample in samples]
+    ours, theirs = (1e3 * np.percentile(each, [50, 95]) for each in (projected, real))
+    for name, one, other in zip(("p50", "p95"), ours, theirs, strict=True):
+        click.echo(
+            f"TinyLlama at {context}, {mb_s} MB/s: {name} projected {one:.1f} ms, "
+            f"measured {other:.1f} ms ({one / other - 1:+.1%})"
+        )
+    return float(abs(ours / theirs - 1).max())
+
+
+def _overhead(name: str) -> float:
+    """Far below a run's noise, so it is found from the cost of each timed call."""
+    loaded = LanguageModel(name)
+    bench, nothing = Bench(loaded, qiattn.Config()), torch.empty(0)
+    bench.serve("qiattn", _WORKLOAD)
+    token_s = min(bench.serve("qiattn", _WORKLOAD).between_tokens_s)
+    (call_s,) = medians(
+        [lambda: bench._timed_softmax("") and bench._timed(lambda x: x, nothing)], 10_000, 9
+    )
+    share = (loaded.model.config.num_hidden_layers + 1) * call_s / token_s
+    click.echo(f"Measuring adds {1e6 * call_s:.1f} us a layer: {share:.3%} of {name}'s token")
+    return float(share)
+
+
+@click.command(help=__doc__)
+@click.option("--requests", default=200, show_default=True)
+@click.option("--model", default="distilbert/distilgpt2", show_default=True)
+def main(requests: int, model: str) -> None:
+    error = max(_projection_error(*each, requests) for each in _LINKS)
+    largest = Deployment(
+        shape=SHAPES["llama-2-7b"], context=16_384, link=LINKS["ethernet"], shared_load=0.9
+    )
+    (seconds,) = medians([partial(project, largest, _WORKLOAD, Arrivals())], 1, 1)
+    click.echo(
+        f"10,000 requests of Llama-2-7B at 16K, 90% shared, are projected in {seconds:.1f} s"
+    )
+    overhead = _overhead(model)
+    sys.exit(error > MOST_ERROR or seconds > MOST_PROJECTION_S or overhead > MOST_OVERHEAD)
+
+
+if __name__ == "__main__":
+    main()
