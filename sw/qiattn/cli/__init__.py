@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from qiattn import __version__
-from qiattn.cli import bench, demo, doctor, generate, quality, serve, verilog
+from qiattn.cli import bench, demo, doctor, generate, quality, report, serve, verilog
 from qiattn.errors import QiattnError
 
 # The extra that installs each optional package.
@@ -57,6 +57,7 @@ class _OneLineErrors(click.Group):
         generate.generate,
         quality.calibrate,
         quality.evaluate,
+        report.report,
         serve.keygen,
         serve.serve,
         verilog.verilog,

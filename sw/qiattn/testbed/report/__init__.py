@@ -1,0 +1,1 @@
+"""``qiattn report``: stored runs as one page, a terminal summary, and advice."""

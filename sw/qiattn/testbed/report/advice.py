@@ -1,0 +1,234 @@
+"""Softmax, QI-Attn on the host, or offload: the rules, and the reasons that they give."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import attrs
+
+from qiattn.testbed.report.loading import BASES, NAMES, Timed
+from qiattn.testbed.report.quality import Quality, quality_of
+from qiattn.testbed.summary import Estimate, Variant
+
+Verdict = Literal["softmax", "host", "offload", "none"]
+VERDICTS = {
+    "softmax": "Use softmax",
+    "host": "Use QI-Attn on the host",
+    "offload": "Offload",
+    "none": "No advice",
+}
+#: A smaller change of speed or of p95 is not acted on, however sure it is.
+MARGIN = 0.01
+#: With fewer, resampled intervals are too narrow to trust.
+LEAST_REQUESTS = 20
+RULES = (
+    f"A simulator's wall time, or a run of under {LEAST_REQUESTS} requests, decides nothing.",
+    "A setting that is past the perplexity limit is never advised.",
+    "QI-Attn is advised if it is faster and in no way slower. It is faster, or slower, if the 95% "
+    f"interval of its change in speed or in p95 lies beyond {MARGIN:.0%}, or that of its change "
+    "in violations beyond 0.",
+    "It is also advised if it lowers perplexity, by its whole interval, and meets the objective: "
+    "the load is under 100%, and the violations' whole interval is within the allowed rate.",
+    "Otherwise softmax is advised. Among several runs, one that meets the objective comes first, "
+    "then one that is faster, then the host before a board, then the greater speed.",
+)
+_PARTS = {
+    "model": "the model itself",
+    "packing": "packing on the host",
+    "link": "the link",
+    "queue": "the board's queue",
+    "core": "the core",
+}
+
+
+class Finding(NamedTuple):
+    """What one run says."""
+
+    timed: Timed
+    verdict: Verdict
+    why: str
+    quality: Quality | None
+
+
+@attrs.frozen(kw_only=True)
+class Advice:
+    """For one model, workload and size. ``finding`` decided it, and ``others`` did not."""
+
+    subject: str
+    finding: Finding
+    reasons: dict[str, str]
+    others: list[Finding]
+
+    @property
+    def headline(self) -> str:
+        """The verdict in words, with its condition if it has one."""
+        unchecked = self.finding.verdict in ("host", "offload") and not self.finding.quality
+        return VERDICTS[self.finding.verdict] + (", once quality is checked" if unchecked else "")
+
+    def as_json(self) -> dict[str, Any]:
+        """The verdict, and what it rests on."""
+        timed, verdict, why, quality = self.finding
+        return {
+            "subject": self.subject,
+            "verdict": verdict,
+            "why": why,
+            "run": str(timed.run.folder),
+            "basis": timed.run.basis,
+            "bottleneck": timed.bottleneck,
+            "break_even_mb_s": timed.board and timed.board.break_even_mb_s,
+            "break_even_host_logits_per_s": timed.board
+            and timed.board.break_even_host_logits_per_s,
+            "perplexity_change": quality and quality.change._asdict(),
+            "reasons": self.reasons,
+            "other_runs": {str(each.timed.run.folder): each.verdict for each in self.others},
+        }
+
+
+def advise(runs: Sequence[Timed], known: Sequence[Quality] = ()) -> list[Advice]:
+    """Each run is held against its own softmax, since runs may be of different hosts."""
+    groups: dict[Any, list[Finding]] = {}
+    for timed in runs:
+        key = timed.model, timed.workload, timed.context
+        groups.setdefault(key, []).append(judge(timed, quality_of(timed, known)))
+    advice = []
+    for (model, workload, context), findings in groups.items():
+        best, *others = sorted(findings, key=_merit, reverse=True)
+        subject = f"{model}, {workload.name}, {context:,} tokens"
+        reasons = _reasons(best, findings)
+        advice.append(Advice(subject=subject, finding=best, reasons=reasons, others=others))
+    return advice
+
+
+def judge(timed: Timed, quality: Quality | None) -> Finding:
+    """Apply ``RULES`` to one run."""
+
+    def finding(verdict: Verdict, why: str) -> Finding:
+        return Finding(timed, verdict, why, quality)
+
+    place: Verdict = "offload" if timed.offloaded else "host"
+    name = "Offloading" if timed.offloaded else "QI-Attn on the host"
+    faster, slower = _compared(timed)
+    if timed.simulated:
+        return finding(
+            "none", "A simulator's wall time says nothing of a board: run qiattn project."
+        )
+    if timed.summary.requests < LEAST_REQUESTS:
+        count = timed.summary.requests
+        return finding("none", f"{count} requests are too few: run at least {LEAST_REQUESTS}.")
+    if quality and not quality.passed:
+        return finding("softmax", "This setting of QI-Attn is past the perplexity limit.")
+    if faster and not slower:
+        return finding(place, f"{name} is faster than softmax.")
+    if quality and quality.improves:
+        if _meets(timed, "qiattn"):
+            return finding(place, f"{name} lowers perplexity, and meets the objective.")
+        why = f"{name} lowers perplexity, but is not shown to meet the objective."
+        return finding("softmax", why)
+    pace = "is slower" if slower else "is not shown to be faster"
+    return finding("softmax", f"{name} {pace}, and no gain in quality is shown.")
+
+
+def part_name(timed: Timed, part: str) -> str:
+    """Where QI-Attn's time went, in words."""
+    return "QI-Attn's arithmetic" if part == "core" and not timed.offloaded else _PARTS[part]
+
+
+def milliseconds(seconds: float) -> str:
+    """To three figures or more, and never with an exponent."""
+    value = 1e3 * seconds
+    return f"{value:,.0f}" if value >= 100 else f"{round(value, 3):.3g}"
+
+
+def _compared(timed: Timed) -> tuple[bool, bool]:
+    """Whether QI-Attn is faster in some way, and whether it is slower in some way."""
+    summary = timed.summary
+    speed, p95, late = summary.speed_change, summary.p95_change, summary.violation_change
+    return (
+        speed.low > MARGIN or p95.high < -MARGIN or late.high < 0,
+        speed.high < -MARGIN or p95.low > MARGIN or late.low > 0,
+    )
+
+
+def _meets(timed: Timed, name: str) -> bool:
+    variant = timed.summary.variants[name]
+    return variant.load < 1 and 100 * variant.violations.high <= timed.workload.allowed_percent
+
+
+def _merit(finding: Finding) -> tuple[float, ...]:
+    timed = finding.timed
+    advised = finding.verdict in ("host", "offload")
+    return (
+        finding.verdict != "none",
+        advised,
+        _meets(timed, "qiattn"),
+        _compared(timed) == (True, False),
+        not timed.offloaded,
+        timed.summary.speed_change.value,
+    )
+
+
+def _reasons(best: Finding, findings: list[Finding]) -> dict[str, str]:
+    timed, reasons = best.timed, {}
+    if best.verdict != "none" and (part := timed.bottleneck):
+        parts_s, summary = timed.serving_s["qiattn"], timed.summary
+        p95 = [milliseconds(each.latency_s[95].value) for each in summary.variants.values()]
+        reasons["Speed"] = (
+            f"Tokens a second change by {_change(summary.speed_change)}, and p95 goes from "
+            f"{p95[0]} to {p95[1]} ms ({BASES[timed.run.basis]})."
+        )
+        reasons["Objective"] = _objective(timed)
+        reasons["Bottleneck"] = (
+            f"With QI-Attn, {part_name(timed, part)}: {milliseconds(parts_s[part])} ms, or "
+            f"{parts_s[part] / sum(parts_s.values()):.0%} of serving a request."
+        )
+        reasons["Break-even"] = _break_even([each.timed for each in (best, *findings)])
+        if all(each.timed.offloaded for each in findings):
+            reasons["Not tried"] = "QI-Attn on the host: run qiattn bench."
+    return reasons | {"Quality": _quality(best)}
+
+
+def _objective(timed: Timed) -> str:
+    allowed = timed.workload.allowed_percent
+
+    def standing(name: str, variant: Variant) -> str:
+        rate = f"{variant.violations.value:.1%}"
+        if variant.load >= 1:
+            return f"is overloaded ({variant.load:.0%} load, {rate})"
+        if _meets(timed, name):
+            return f"meets it ({rate})"
+        if 100 * variant.violations.low > allowed:
+            return f"misses it ({rate})"
+        return f"is too close to call ({rate}: run more requests)"
+
+    each = [f"{NAMES[n]} {standing(n, v)}" for n, v in timed.summary.variants.items()]
+    return f"{allowed:g}% may pass {timed.workload.limit_ms:g} ms: {'; '.join(each)}."
+
+
+def _break_even(runs: list[Timed]) -> str:
+    board = next((timed.board for timed in runs if timed.board), None)
+    if not board:
+        return "Unknown: run qiattn project for this model and context."
+    host = (
+        f"on a host whose softmax does under {board.break_even_host_logits_per_s / 1e6:,.1f} M "
+        f"logits a second; this one is taken to do {board.host_logits_per_s / 1e6:,.1f} M"
+    )
+    if board.break_even_mb_s is None:
+        return f"No link is fast enough. Over this link, offload would pay {host} (projected)."
+    return (
+        f"Offload to an idle board breaks even at a link of {board.break_even_mb_s:,.1f} MB/s, or "
+        f"over this link {host} (projected)."
+    )
+
+
+def _quality(finding: Finding) -> str:
+    if not (quality := finding.quality):
+        return "Unknown: give this model's qiattn eval --json to --quality."
+    limit = "within" if quality.passed else "past"
+    return (
+        f"With the setting in {quality.path.name}, perplexity changes by "
+        f"{_change(quality.change, '+.2%')}, {limit} the limit (measured on {quality.model}, "
+        f"at {quality.context:,} tokens)."
+    )
+
+
+def _change(found: Estimate, form: str = "+.1%") -> str:
+    return f"{found.value:{form}} [{found.low:{form}}, {found.high:{form}}]"

@@ -1,0 +1,131 @@
+"""All that a report holds, and its forms for a terminal and for a program."""
+
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import attrs
+import pandas as pd
+
+from qiattn.errors import InputError
+from qiattn.testbed import terminal
+from qiattn.testbed.report.advice import VERDICTS, Advice, advise, milliseconds
+from qiattn.testbed.report.loading import BASES, LeftOut, Sweep, Timed
+from qiattn.testbed.report.monitoring import HOW_TO_GET, PAPER_DOLLARS, Payoff, payoffs
+from qiattn.testbed.report.quality import Quality
+
+#: Up to this many runs are shown whole at first sight.
+FEW_RUNS = 3
+_WIDTH = 100
+
+
+@attrs.frozen(kw_only=True)
+class Report:
+    """The runs, and what follows from them. ``notes`` name what was given and not used."""
+
+    timed: list[Timed]
+    sweeps: list[Sweep]
+    left_out: list[LeftOut]
+    notes: list[str]
+    advice: list[Advice]
+    payoffs: list[Payoff]
+
+    @classmethod
+    def of(
+        cls,
+        loaded: Iterable[Timed | Sweep | LeftOut],
+        known: Sequence[Quality],
+        dollars_per_hour: float,
+    ) -> "Report":
+        """It needs one usable run."""
+        runs = list(loaded)
+        left_out = [each for each in runs if isinstance(each, LeftOut)]
+        notes = [f"{folder} is left out: {reason}" for folder, reason in left_out]
+        if len(left_out) == len(runs):
+            raise InputError(f"no run can be used. {'; '.join(notes[:FEW_RUNS])}")
+        timed = [each for each in runs if isinstance(each, Timed)]
+        timed.sort(key=lambda each: (each.model, each.workload.name, each.context))
+        notes += [
+            f"{quality.path} is not used: no run has its model, {quality.model}, and its setting"
+            for quality in known
+            if not any(map(quality.speaks_for, timed))
+        ]
+        return cls(
+            timed=timed,
+            sweeps=[each for each in runs if isinstance(each, Sweep)],
+            left_out=left_out,
+            notes=notes,
+            advice=advise(timed, known),
+            payoffs=payoffs(timed, dollars_per_hour),
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        """Every run's summary, the advice and the penalties."""
+
+        def named(each: Timed | Sweep) -> dict[str, Any]:
+            state = {name: getattr(each.run, name) for name in ("kind", "basis", "complete")}
+            return {"run": str(each.run.folder)} | state
+
+        return {
+            "runs": [
+                named(each)
+                | {"title": each.title, "bottleneck": each.bottleneck}
+                | each.summary.as_json()
+                for each in self.timed
+            ],
+            "sweeps": [
+                named(each) | {"sections": [section.title for section in each.sections]}
+                for each in self.sweeps
+            ],
+            "left_out": {str(folder): reason for folder, reason in self.left_out},
+            "notes": self.notes,
+            "advice": [each.as_json() for each in self.advice],
+            "monitoring": [attrs.asdict(each) for each in self.payoffs],
+            "paper_penalty_dollars": PAPER_DOLLARS,
+        }
+
+    def __str__(self) -> str:
+        if len(self.timed) <= FEW_RUNS:
+            blocks = [terminal.describe(each.run, each.summary) for each in self.timed]
+        else:
+            blocks = [self._overview()]
+        for run, sections in self.sweeps:
+            state = "" if run.complete else ", interrupted"
+            blocks.append(f"Sweep in {run.folder}{state}")
+            for title, text, table, _ in sections:
+                rows = [] if table is None else [table.to_string(index=shows_index(table))]
+                blocks.append("\n".join([title, _indented(text), *rows]))
+        blocks += map(_advice, self.advice)
+        blocks += [f"{p.title}\n{_indented(f'{p.headline}. {p.working}')}" for p in self.payoffs]
+        if self.timed and not self.payoffs:
+            blocks.append(f"The penalty at which monitoring pays\n{_indented(HOW_TO_GET)}")
+        return "\n\n".join([*blocks, *self.notes])
+
+    def _overview(self) -> str:
+        def row(timed: Timed) -> dict[str, str]:
+            both = timed.summary.variants.values()
+            return {
+                "basis": BASES[timed.run.basis] + ("" if timed.run.complete else ", interrupted"),
+                "p95, ms": " / ".join(milliseconds(each.latency_s[95].value) for each in both),
+                "violations": " / ".join(f"{each.violations.value:.1%}" for each in both),
+            }
+
+        table = pd.DataFrame(map(row, self.timed), index=[each.title for each in self.timed])
+        return f"Each pair is softmax / QI-Attn.\n{table.to_string()}"
+
+
+def shows_index(table: pd.DataFrame) -> bool:
+    """Whether the rows have names, and not only numbers."""
+    return table.index.name is not None or not pd.api.types.is_integer_dtype(table.index)
+
+
+def _advice(advice: Advice) -> str:
+    lines = [advice.finding.why, *(f"{name}: {text}" for name, text in advice.reasons.items())]
+    lines += [f"Also run: {f.timed.title}. {VERDICTS[f.verdict]}. {f.why}" for f in advice.others]
+    return "\n".join([f"{advice.subject}: {advice.headline}", *map(_indented, lines)])
+
+
+def _indented(text: str) -> str:
+    return textwrap.fill(
+        text, _WIDTH, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False
+    )

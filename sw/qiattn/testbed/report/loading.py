@@ -1,0 +1,208 @@
+"""Finding runs, and reading from each what a report needs. One bad run spoils no other."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+import pandas as pd
+
+from qiattn.errors import InputError
+from qiattn.testbed import terminal
+from qiattn.testbed.results import DESCRIPTION, SAMPLES, Run
+from qiattn.testbed.summary import PARTS, VARIANTS, Summary, summarise
+from qiattn.testbed.workloads import Workload
+
+MAX_RUNS = 100
+#: The label on every figure.
+BASES = {"measured": "measured", "simulator": "simulator's wall time", "projected": "projected"}
+NAMES = {"softmax": "softmax", "qiattn": "QI-Attn"}
+_HOST_BACKENDS = ("torch", "model")
+
+
+class Tile(NamedTuple):
+    """One tile on a projection's timeline. A refused one never started."""
+
+    stream: str
+    on_time: bool
+    submitted_s: float
+    started_s: float | None
+    finished_s: float
+
+
+class Record(NamedTuple):
+    """The monitor's counts for one stream of tiles."""
+
+    done: int
+    missed: int
+    refused: int
+    warnings: int
+    last_warned_s: float | None
+
+    @property
+    def violations(self) -> float:
+        """The share that was late or refused."""
+        return (self.missed + self.refused) / max(self.done + self.refused, 1)
+
+
+@attrs.frozen(kw_only=True)
+class Board:
+    """What a projection found besides its samples."""
+
+    timeline: list[Tile]
+    monitor: dict[str, Record]
+    processor_share: float = attrs.field(converter=float)
+    megabytes_per_token: float = attrs.field(converter=float)
+    break_even_mb_s: float | None = attrs.field(converter=attrs.converters.optional(float))
+    break_even_host_logits_per_s: float = attrs.field(converter=float)
+    host_logits_per_s: float = attrs.field(converter=float)
+    policy: str
+
+    @classmethod
+    def of(cls, run: Run) -> "Board":
+        """From a complete projection."""
+        stored = run.settings["deployment"] | run.details
+        fields = {name: stored[name] for name in attrs.fields_dict(cls)}
+        fields["timeline"] = [_checked(Tile, tile) for tile in stored["timeline"]]
+        fields["monitor"] = {k: _checked(Record, v) for k, v in stored["monitor"].items()}
+        return cls(**fields)
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Timed:
+    """A bench or a projection.
+
+    Attributes:
+        samples: by variant, the arrivals and latencies of the requests that both finished.
+        serving_s: by variant, a request's mean time in each of ``PARTS`` once it is begun. So
+            its queue is the board's alone.
+        waiting_s: by variant, the mean wait before that, behind earlier requests.
+    """
+
+    run: Run
+    title: str
+    model: str
+    context: int
+    workload: Workload
+    offloaded: bool
+    summary: Summary
+    samples: dict[str, pd.DataFrame]
+    serving_s: dict[str, dict[str, float]]
+    waiting_s: dict[str, float]
+    board: Board | None
+
+    @classmethod
+    def of(cls, run: Run) -> "Timed":
+        """Read and summarise the samples."""
+        workload, samples = Workload(**run.settings["workload"]), run.samples()
+        if len(samples):
+            names = ("arrival", "wait", "service", "latency", *PARTS)
+            if not np.isfinite(samples[[f"{name}_s" for name in names]].to_numpy(float)).all():
+                raise ValueError("a sample lacks one of its times")
+            if not (samples[["service_s", "latency_s"]] > 0).all(axis=None):
+                raise ValueError("a request took no time")
+        summary = summarise(samples, workload.limit_ms)
+        tables = {v: samples[samples["variant"] == v].head(summary.requests) for v in VARIANTS}
+        waiting_s = {name: float(table["wait_s"].mean()) for name, table in tables.items()}
+        projected = run.kind == "projection"
+        return cls(
+            run=run,
+            title=terminal.title(run),
+            model=str(run.settings["model"]),
+            context=int(
+                run.settings["deployment"]["context"] if projected else workload.prompt_tokens
+            ),
+            workload=workload,
+            offloaded=projected or run.settings["backend"] not in _HOST_BACKENDS,
+            summary=summary,
+            samples={name: table[["arrival_s", "latency_s"]] for name, table in tables.items()},
+            serving_s={
+                name: each.parts_s | {"queue": max(each.parts_s["queue"] - waiting_s[name], 0)}
+                for name, each in summary.variants.items()
+            },
+            waiting_s=waiting_s,
+            board=Board.of(run) if projected and run.complete else None,
+        )
+
+    @property
+    def simulated(self) -> bool:
+        """Whether QI-Attn's times are a simulator's own, and so evidence of nothing."""
+        return self.run.basis == "simulator"
+
+    @property
+    def bottleneck(self) -> str | None:
+        """QI-Attn's largest part. Waiting for earlier requests follows from it, so is not one."""
+        parts_s = self.serving_s["qiattn"]
+        return None if self.simulated else max(PARTS, key=parts_s.__getitem__)
+
+
+class Sweep(NamedTuple):
+    """A sweep, and its sections as :mod:`qiattn.testbed.sweep.present` gives them."""
+
+    run: Run
+    sections: list[Any]
+
+
+class LeftOut(NamedTuple):
+    """A run that could not be used."""
+
+    folder: Path
+    reason: str
+
+
+def find_runs(places: Iterable[Path]) -> list[Path]:
+    """The run folders that are named, or lie directly in one that is. Each comes once."""
+    found: dict[Path, Path] = {}
+    for place in places:
+        if not place.exists():
+            raise InputError(f"{place} does not exist")
+        folder = place.parent if place.name in (DESCRIPTION, SAMPLES) else place
+        folders = [folder] if _is_run(folder) else sorted(filter(_is_run, folder.glob("*")))
+        if not folders:
+            raise InputError(f"{place} holds no run: make one with qiattn bench, project or sweep")
+        found |= {each.resolve(): each for each in folders}
+    if len(found) > MAX_RUNS:
+        raise InputError(f"{len(found)} runs are too many for a page: the limit is {MAX_RUNS}")
+    return list(found.values())
+
+
+def load(folder: Path) -> Timed | Sweep | LeftOut:
+    """One run, or why it cannot be used."""
+    try:
+        with _damage_named():
+            run = Run.load(folder)
+            if run.basis not in BASES or run.kind not in ("bench", "projection", "sweep"):
+                raise ValueError(f"its kind and basis are {run.kind!r} and {run.basis!r}")
+            if run.kind != "sweep":
+                return Timed.of(run)
+            from qiattn.testbed.sweep.present import sections
+
+            return Sweep(run, sections(run))
+    except InputError as error:
+        return LeftOut(folder, str(error))
+
+
+@contextmanager
+def _damage_named() -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except KeyError as error:
+        raise InputError(f"the run is damaged: it lacks {error}") from error
+    except (AttributeError, TypeError, ValueError) as error:
+        raise InputError(f"the run is damaged: {error}") from error
+
+
+def _is_run(folder: Path) -> bool:
+    return (folder / DESCRIPTION).exists() or (folder / SAMPLES).exists()
+
+
+def _checked(kind: Any, stored: dict[str, Any]) -> Any:
+    """A tile or a record, whose fields are of the types that it declares."""
+    for name, expected in kind.__annotations__.items():
+        if not isinstance(stored[name], expected) and type(stored[name]) is not int:
+            raise ValueError(f"{name} is {stored[name]!r}")
+    return kind(*(stored[name] for name in kind._fields))
