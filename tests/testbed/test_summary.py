@@ -26,10 +26,10 @@ def summary_of(arrivals, plain, ours, limit_ms):
     return summarise(pd.DataFrame(rows), limit_ms)
 
 
-def assert_covers(found, truth, width):
-    # One 95% interval in twenty misses, and there are many here: so three standard errors.
-    assert abs(found.value - truth) < 0.75 * (found.high - found.low)
-    assert found.high - found.low < width * abs(truth)
+def assert_near(found, truth, width):
+    """How often intervals hold the truth is tested below: any one of them may miss."""
+    assert found.value == pytest.approx(truth, rel=width / 2)
+    assert found.low < found.value < found.high < found.low + width * abs(truth)
 
 
 def erlang_wait(t, load):
@@ -47,10 +47,10 @@ def test_percentiles_and_rates_of_known_distributions():
     found = summary_of(100.0 * np.arange(count), *draws, limit_ms=1000)
     for variant, truth in zip(found.variants.values(), (plain, ours), strict=True):
         for percent, latency in variant.latency_s.items():
-            assert_covers(latency, truth.ppf(percent / 100), 0.2)
-        assert_covers(variant.violations, truth.sf(1), 0.3)
-        assert_covers(variant.tokens_per_s, 1 / truth.mean(), 0.06)
-    assert_covers(found.speed_change, plain.mean() / ours.mean() - 1, 0.15)
+            assert_near(latency, truth.ppf(percent / 100), 0.07 if percent < 99 else 0.12)
+        assert_near(variant.violations, truth.sf(1), 0.3)
+        assert_near(variant.tokens_per_s, 1 / truth.mean(), 0.06)
+    assert_near(found.speed_change, plain.mean() / ours.mean() - 1, 0.15)
     assert found.violation_change.low < ours.sf(1) - plain.sf(1) < found.violation_change.high
 
 
@@ -66,7 +66,7 @@ def test_an_m_d_1_queue():
         p95 = variant.latency_s[95]
         low, high = (erlang_wait(each / service - 1, load) for each in (p95.low, p95.high))
         assert 0.92 < low < 0.95 < high < 0.98
-    assert_covers(found.variants["softmax"].violations, 1 - erlang_wait(3, 0.7), 0.4)
+    assert_near(found.variants["softmax"].violations, 1 - erlang_wait(3, 0.7), 0.4)
 
 
 def test_intervals_hold_although_a_queues_waits_are_not_independent():
