@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from qiattn import __version__
-from qiattn.cli import bench, demo, doctor, generate, quality, report, serve, verilog
+from qiattn.cli import bench, demo, doctor, generate, quality, report, serve, sweep, verilog
 from qiattn.errors import QiattnError
 
 # The extra that installs each optional package.
@@ -60,6 +60,7 @@ class _OneLineErrors(click.Group):
         report.report,
         serve.keygen,
         serve.serve,
+        sweep.sweep,
         verilog.verilog,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},

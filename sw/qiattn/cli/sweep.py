@@ -1,0 +1,103 @@
+"""``qiattn sweep``: a grid of settings and sizes, resumably."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from qiattn.cli.options import backend_option, json_option
+from qiattn.errors import InputError
+
+_MAX_WORKERS, _MAX_TIMEOUT_S = 256, 1_000_000
+
+
+@click.command()
+@click.argument("name", metavar="STUDY")
+@click.argument("model", required=False)
+@click.option("--text", type=Path, help="For perplexity.  [default: a story of 250 words]")
+@backend_option
+@click.option("--set", "changes", multiple=True, metavar="AXIS=A,B", help="In place of an axis.")
+@click.option(
+    "--workers",
+    type=click.IntRange(1, _MAX_WORKERS),
+    help="Points at once.  [default: 1, or on Dask all workers, but one a host if timed]",
+)
+@click.option("--dask", metavar="ADDRESS", help="A Dask scheduler, in place of local processes.")
+@click.option(
+    "--timeout", type=click.IntRange(1, _MAX_TIMEOUT_S), default=1800, help="Seconds for a point."
+)
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="A folder for the run, or one to resume.  [default: a new one in runs/]",
+)
+@json_option
+def sweep(
+    name: str,
+    model: str | None,
+    text: Path | None,
+    backend: str,
+    changes: tuple[str, ...],
+    workers: int | None,
+    dask: str | None,
+    timeout: int,
+    output: Path | None,
+    as_json: bool,
+) -> None:
+    """Measure MODEL at each point of a grid.
+
+    STUDY is ablation, overshoot, threshold, negative, needle, or a TOML file. MODEL is
+    distilgpt2 by default, or SmolLM2-135M for the needle.
+    """
+    from qiattn.testbed.results import SAMPLES, new_folder
+    from qiattn.testbed.sweep.job import Job
+    from qiattn.testbed.sweep.present import as_text
+    from qiattn.testbed.sweep.presets import default_model, load_study
+    from qiattn.testbed.sweep.runner import run_sweep
+    from qiattn.testbed.sweep.workers import dask_workers, local_workers
+
+    study = load_study(name, has_text=text is not None).changed(changes)
+    if model and not study.needs_model:
+        raise InputError(f"{study.name} uses no model: leave out {model}")
+    if text and "quality" not in study.measure:
+        raise InputError(f"{study.name} measures no perplexity: leave out --text")
+    model = (model or default_model(study)) if study.needs_model else None
+    corpus, described = _corpus(text) if "quality" in study.measure else ("", None)
+    settings = {"study": study.name, "measure": study.measure, "grids": study.grids}
+    settings |= {"model": model or "", "backend": backend.partition("://")[0]}
+    # Times from two places do not belong in one table; the other results are the same anywhere.
+    where = ("a Dask cluster" if dask else "this machine") if study.timed else "the host"
+    if model and Path(model).is_dir():
+        model = str(Path(model).resolve())  # a cluster's workers have their own working folder
+    job = Job(measure=study.measure, model=model, backend=backend, text=corpus, timeout_s=timeout)
+    folder = output or new_folder("sweep")
+    opened = dask_workers(dask, workers, study.timed) if dask else local_workers(workers or 1)
+    try:
+        run = run_sweep(study, job, settings | {"text": described, "where": where}, folder, opened)
+    except BaseException as error:
+        if not isinstance(error, InputError) and (folder / SAMPLES).exists():
+            click.echo(f"Finished points are kept: run this again with -o {folder}", err=True)
+        raise
+    if as_json:
+        points = run.samples().sort_values("point").to_dict("records")
+        found = {"run": str(folder), "study": study.name, "basis": run.basis, "points": points}
+        click.echo(json.dumps(found))
+    else:
+        click.echo(f"{as_text(run)}\nSaved in {folder}; see it with qiattn report")
+
+
+def _corpus(path: Path | None) -> tuple[str, dict[str, Any]]:
+    """The text, and enough about it to refuse resuming with another."""
+    if path:
+        from qiattn.quality.windows import read_corpus
+
+        text, name = read_corpus(path), path.name
+    else:
+        from qiattn.demo.run import TEXT
+
+        text, name = TEXT, f"the demo's story of {len(TEXT.split())} words"
+    digest = hashlib.sha256(text.encode()).hexdigest()
+    return text, {"name": name, "bundled": not path, "sha256": digest}
