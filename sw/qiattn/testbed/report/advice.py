@@ -208,8 +208,8 @@ def _break_even(runs: list[Timed]) -> str:
     if not board:
         return "Unknown: run qiattn project for this model and context."
     host = (
-        f"on a host whose softmax does under {board.break_even_host_logits_per_s / 1e6:,.1f} M "
-        f"logits a second; this one is taken to do {board.host_logits_per_s / 1e6:,.1f} M"
+        f"on a host whose softmax does under {_millions(board.break_even_host_logits_per_s)} "
+        f"logits a second; this one is taken to do {_millions(board.host_logits_per_s)}"
     )
     if board.break_even_mb_s is None:
         return f"No link is fast enough. Over this link, offload would pay {host} (projected)."
@@ -228,6 +228,10 @@ def _quality(finding: Finding) -> str:
         f"{_change(quality.change, '+.2%')}, {limit} the limit (measured on {quality.model}, "
         f"at {quality.context:,} tokens)."
     )
+
+
+def _millions(count: float) -> str:
+    return f"{count / 1e6:,.0f} M" if count >= 1e8 else f"{count / 1e6:.3g} M"
 
 
 def _change(found: Estimate, form: str = "+.1%") -> str:

@@ -74,7 +74,8 @@ class Report:
                 for each in self.timed
             ],
             "sweeps": [
-                named(each) | {"sections": [section.title for section in each.sections]}
+                named(each)
+                | {"basis": each.basis, "sections": [section.title for section in each.sections]}
                 for each in self.sweeps
             ],
             "left_out": {str(folder): reason for folder, reason in self.left_out},
@@ -89,11 +90,11 @@ class Report:
             blocks = [terminal.describe(each.run, each.summary) for each in self.timed]
         else:
             blocks = [self._overview()]
-        for run, sections in self.sweeps:
+        for run, sections, _basis in self.sweeps:
             state = "" if run.complete else ", interrupted"
             blocks.append(f"Sweep in {run.folder}{state}")
             for title, text, table, _ in sections:
-                rows = [] if table is None else [table.to_string(index=shows_index(table))]
+                rows = [] if table is None else [table.to_string(index=False)]
                 blocks.append("\n".join([title, _indented(text), *rows]))
         blocks += map(_advice, self.advice)
         blocks += [f"{p.title}\n{_indented(f'{p.headline}. {p.working}')}" for p in self.payoffs]
@@ -112,11 +113,6 @@ class Report:
 
         table = pd.DataFrame(map(row, self.timed), index=[each.title for each in self.timed])
         return f"Each pair is softmax / QI-Attn.\n{table.to_string()}"
-
-
-def shows_index(table: pd.DataFrame) -> bool:
-    """Whether the rows have names, and not only numbers."""
-    return table.index.name is not None or not pd.api.types.is_integer_dtype(table.index)
 
 
 def _advice(advice: Advice) -> str:

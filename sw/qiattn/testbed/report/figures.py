@@ -73,7 +73,7 @@ def latency(timed: Timed) -> Figure:
     axes.set(xscale="log", yscale="log", xlabel="latency, ms", ylabel="requests this slow")
     low, high = axes.get_xlim()
     steps = (1,) if high > 100 * low else (1, 2, 5) if high > 5 * low else range(1, 10)
-    axes.xaxis.set_major_locator(LogLocator(subs=tuple(steps), numticks=7))
+    axes.xaxis.set_major_locator(LogLocator(subs=tuple(steps), numticks=4 if high > 1e4 else 7))
     for axis, unit in ((axes.xaxis, ""), (axes.yaxis, "%")):
         axis.set_major_formatter(FuncFormatter(lambda value, _, u=unit: f"{value:,.10g}{u}"))
         axis.set_minor_formatter(NullFormatter())
@@ -120,6 +120,8 @@ def timeline(timed: Timed, tiles: list[Tile]) -> Figure:
             _draw_row(axes, in_row, lane - 0.4 + row * height, 0.85 * height)
     axes.set_yticks(range(len(streams)), streams, parse_math=False)
     axes.set(xlabel="the board's time, ms", ylim=(max(len(streams), 2) - 0.5, -0.5))
+    # Later tiles were not recorded, so the board would look idler from there on than it was.
+    axes.set_xlim(0, 1e3 * max(tile.submitted_s for tile in tiles) + 1)
     axes.grid(False, axis="y")
     keys = {"waiting": _WAITING, "begun": _COLOURS["qiattn"], "late or refused": _LIMIT}
     _legend(axes, handles=[Patch(color=colour, label=name) for name, colour in keys.items()])

@@ -13,11 +13,18 @@ from qiattn.errors import InputError
 from qiattn.testbed import terminal
 from qiattn.testbed.results import DESCRIPTION, SAMPLES, Run
 from qiattn.testbed.summary import PARTS, VARIANTS, Summary, summarise
+from qiattn.testbed.sweep.present import Section, sections
+from qiattn.testbed.sweep.study import Study
 from qiattn.testbed.workloads import Workload
 
 MAX_RUNS = 100
 #: The label on every figure.
-BASES = {"measured": "measured", "simulator": "simulator's wall time", "projected": "projected"}
+BASES = {
+    "measured": "measured",
+    "simulator": "simulator's wall time",
+    "projected": "projected",
+    "computed": "computed",
+}
 NAMES = {"softmax": "softmax", "qiattn": "QI-Attn"}
 _HOST_BACKENDS = ("torch", "model")
 
@@ -139,10 +146,17 @@ class Timed:
 
 
 class Sweep(NamedTuple):
-    """A sweep, and its sections as :mod:`qiattn.testbed.sweep.present` gives them."""
+    """A sweep, and its sections. One that runs no model is computed, and not measured."""
 
     run: Run
-    sections: list[Any]
+    sections: list[Section]
+    basis: str
+
+    @classmethod
+    def of(cls, run: Run) -> "Sweep":
+        """From as many points as it finished."""
+        study = Study(*(run.settings[name] for name in ("study", "measure", "grids")))
+        return cls(run, sections(run), run.basis if study.needs_model else "computed")
 
 
 class LeftOut(NamedTuple):
@@ -173,13 +187,9 @@ def load(folder: Path) -> Timed | Sweep | LeftOut:
     try:
         with _damage_named():
             run = Run.load(folder)
-            if run.basis not in BASES or run.kind not in ("bench", "projection", "sweep"):
+            if run.basis not in terminal.BASES or run.kind not in ("bench", "projection", "sweep"):
                 raise ValueError(f"its kind and basis are {run.kind!r} and {run.basis!r}")
-            if run.kind != "sweep":
-                return Timed.of(run)
-            from qiattn.testbed.sweep.present import sections
-
-            return Sweep(run, sections(run))
+            return Sweep.of(run) if run.kind == "sweep" else Timed.of(run)
     except InputError as error:
         return LeftOut(folder, str(error))
 

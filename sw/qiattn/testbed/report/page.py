@@ -7,7 +7,7 @@ import pandas as pd
 from qiattn import __version__
 from qiattn.testbed import terminal
 from qiattn.testbed.report import advice, figures, monitoring
-from qiattn.testbed.report.contents import FEW_RUNS, Report, shows_index
+from qiattn.testbed.report.contents import FEW_RUNS, Report
 from qiattn.testbed.report.loading import BASES, NAMES, Timed
 from qiattn.testbed.summary import PARTS
 
@@ -33,7 +33,6 @@ def render(report: Report) -> str:
         terminal=terminal,
         cells=_cells,
         crossing=_crossing,
-        shows_index=shows_index,
         BASES=BASES,
         NAMES=NAMES,
         PARTS=PARTS,
@@ -48,8 +47,8 @@ def _cells(table: pd.DataFrame) -> list[list[str]]:
             return "" if np.isnan(value) else f"{value:,.0f}" if value >= 1e3 else f"{value:.4g}"
         return "" if value is None else str(value)
 
-    rows = [[table.index.name, *table.columns], *table.itertuples(name=None)]
-    return [[text(value) for value in row[not shows_index(table) :]] for row in rows]
+    rows = [table.columns, *table.itertuples(index=False, name=None)]
+    return [[text(value) for value in row] for row in rows]
 
 
 def _crossing(timed: Timed, variant: str) -> int | None:
