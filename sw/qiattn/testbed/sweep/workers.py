@@ -43,7 +43,7 @@ def local_workers(count: int) -> Iterator[list[Worker]]:
 def dask_workers(address: str, count: int | None, timed: bool) -> Iterator[list[Worker]]:
     """Up to ``count`` of a cluster's workers. By default all, or one a host for timed points."""
     from distributed import Client
-    from distributed.comm import get_address_host
+    from distributed.comm.addressing import get_address_host
 
     client_class: Any = Client
     try:

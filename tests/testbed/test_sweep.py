@@ -1,0 +1,188 @@
+"""``qiattn sweep``, on real worker processes."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from click.testing import CliRunner
+from distributed import LocalCluster
+
+from qiattn.cli import main
+from qiattn.testbed.results import Run
+from qiattn.testbed.sweep import language, workers
+from qiattn.testbed.sweep.present import sections
+from qiattn.testbed.sweep.store import held
+from qiattn.torch.language_model import Continuation, LanguageModel
+
+SMALL = ["overshoot", "--set=context=16", "--set=order=fixed", "--set=iterations=0,1,2,3"]
+# Its points take a good part of a second each, so that it can be caught in the middle.
+SLOW = ["overshoot", "--set=context=200000", "--set=order=fixed", "--set=iterations=1,60,61,62"]
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """A thread for a worker, which saves importing torch again."""
+    with ThreadPoolExecutor(1) as thread:
+        opened = nullcontext([workers.Worker(thread, 1, lambda: True)])
+        monkeypatch.setattr(workers, "local_workers", lambda _: opened)
+        yield
+
+
+def sweep(*arguments, code=0):
+    result = CliRunner().invoke(main, ["sweep", "-o", "run", *map(str, arguments)])
+    assert result.exit_code == code, result.output or result.exception
+    return result.output if code else result.stdout
+
+
+def stored():
+    return Run.load(Path("run"))
+
+
+def first_sample():
+    path, deadline = Path("run/samples.jsonl"), time.monotonic() + 60
+    while not (path.exists() and path.read_text().endswith("\n")):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return json.loads(path.read_text().splitlines()[0])
+
+
+def test_two_processes_find_grovers_curve():
+    # Two positions have an even rest, so the textbook's formula is exact.
+    Path("mine.toml").write_text(
+        'measure = "mass"\norder = "fixed"\ncontext = 2\nweight = 1\npeak = 0.8\n'
+        "iterations = [0, 1, 2, 3, 4]"
+    )
+    points = json.loads(sweep("mine.toml", "--workers=2", "--json"))["points"]
+    expected = np.sin(np.arcsin(0.8**0.5) + np.arange(5) * np.pi / 2) ** 2
+    assert [each["marked_mass"] for each in points] == pytest.approx(expected)
+    assert len({each["worker"] for each in points} - {os.getpid()}) == 2
+
+
+def test_resuming_mends_a_torn_line_and_repeats_nothing(in_process):
+    sweep(*SMALL)
+    path = Path("run/samples.jsonl")
+    lines = path.read_text().splitlines(keepends=True)
+    kept = lines[0].replace('"sharing": 1', '"sharing": 7')
+    path.write_text(kept + lines[1][:30])
+    assert "only 1 of 4 points" in sections(stored())[0].text
+    sweep(*SMALL)
+    assert path.read_text() == "".join([kept, *lines[1:]])
+
+
+def test_another_study_or_process_is_refused(in_process):
+    sweep(*SMALL)
+    before = Path("run/samples.jsonl").read_bytes()
+    assert "differs in its grids" in sweep(*SMALL, "--set=weight=0.5", code=1)
+    assert "differs in its backend" in sweep(*SMALL, "--backend=model", code=1)
+    with held(Path("run")):
+        assert "another sweep is running" in sweep(*SMALL, code=1)
+    assert Path("run/samples.jsonl").read_bytes() == before
+
+
+def test_a_failing_point_is_named_and_the_rest_are_kept(in_process):
+    output = sweep(*SMALL, "--backend=model", "--set=context=16,100000", code=1)
+    assert "point 4 (iterations 0, context 100000)" in output
+    assert (len(stored().samples()), stored().complete) == (4, False)
+
+
+def test_a_slow_point_times_out(in_process, monkeypatch):
+    monkeypatch.setattr("qiattn.testbed.sweep.job.measure_mass", lambda *_: time.sleep(2.2))
+    assert "took over 1 s" in sweep(*SMALL, "--timeout=1", code=1)
+
+
+@pytest.mark.parametrize(("victim", "message"), [("sweep", "Aborted"), ("worker", "worker died")])
+def test_ctrl_c_and_a_dead_worker_lose_nothing(victim, message):
+    command = [sys.executable, "-m", "qiattn", "sweep", *SLOW, "-o", "run"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, process_group=0) as process:
+        worker = first_sample()["worker"]
+        if victim == "sweep":
+            os.killpg(process.pid, signal.SIGINT)
+        else:
+            os.kill(worker, signal.SIGKILL)
+        errors = process.communicate(timeout=30)[1]
+    assert message in errors
+    assert "Traceback" not in errors
+    assert not psutil.pid_exists(worker)
+    assert 1 <= len(stored().samples()) < 4
+
+
+def test_dask_workers_share_a_grid_and_one_may_die():
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
+    with LocalCluster(n_workers=2, **options) as cluster, ThreadPoolExecutor(1) as thread:
+        address = cluster.scheduler_address
+        for timed, sharing in ((True, [1]), (False, [2, 2])):
+            with workers.dask_workers(address, None, timed) as chosen:
+                assert [each.sharing for each in chosen] == sharing
+        slow = [*SLOW, "--set=iterations=1,2,40,41", "--dask", address]
+        killed = thread.submit(lambda: os.kill(first_sample()["worker"], signal.SIGKILL))
+        assert "worker died" in sweep(*slow, code=1)
+        killed.result()
+        assert not stored().complete
+        sweep(*slow)
+    samples = stored().samples()
+    assert sorted(samples["point"]) == [0, 1, 2, 3]
+    assert len(set(samples["worker"]) - {os.getpid()}) >= 2
+
+
+@pytest.mark.parametrize(
+    ("study", "changes", "points", "heading"),
+    [
+        ("ablation", ["context=32", "requests=2", "scored_tokens=64"], 7, "paper p95, ms"),
+        ("negative", ["context=16", "requests=2", "new_tokens=1"], 5, "paper speed"),
+        ("threshold", ["context=16,32", "weight=0,0.7", "scored_tokens=64"], 20, "best threshold"),
+        ("needle", ["context=400", "requests=2"], 4, "QI-Attn accuracy"),
+    ],
+)
+def test_ready_made_studies(study, changes, points, heading, tiny_language_model, in_process):
+    language.load_model.cache_clear()
+    output = sweep(study, tiny_language_model, *(f"--set={each}" for each in changes))
+    run = stored()
+    samples = run.samples()
+    assert (run.kind, run.settings["study"], len(samples)) == ("sweep", study, points)
+    assert language.load_model.cache_info().misses == 1
+    assert heading in output
+    assert sections(run)[0].text in output
+    assert ("far too little" in output) == (study in ("ablation", "threshold"))
+    if study == "threshold":
+        changed = samples["perplexity_change"].abs().groupby(samples["weight"]).max()
+        assert changed[0] < 1e-4 < changed[0.7]
+    path = Path("run/samples.jsonl")
+    lines = path.read_text().splitlines(keepends=True)
+    for kept in (0, 1):
+        path.write_text("".join(lines[:kept]))
+        assert f"of {'' if kept else 'its '}{points} points" in sections(run)[0].text
+
+
+def test_the_needle_scores_each_variants_own_answer(tiny_language_model, in_process, monkeypatch):
+    def read_only_under_softmax(loaded, prompt, _, on_token):
+        on_token()
+        code = prompt.partition(prompt.rpartition("Answer: ")[2])[2][:4]
+        is_ours = loaded.model.config._attn_implementation.startswith("qiattn")
+        return Continuation(" 0" if is_ours else code, 1)
+
+    monkeypatch.setattr(LanguageModel, "generate", read_only_under_softmax)
+    sweep("needle", tiny_language_model, "--set=context=600", "--set=requests=3")
+    samples = stored().samples()
+    assert (set(samples["softmax_accuracy"]), set(samples["qiattn_accuracy"])) == ({1}, {0})
+
+
+def test_a_size_that_cannot_run_is_refused_first(tiny_language_model, in_process):
+    assert "exceeds the 2048" in sweep(
+        "negative", tiny_language_model, "--set=context=4096", code=1
+    )
+    assert "too few" in sweep("threshold", tiny_language_model, "--set=context=8,2000", code=1)
+    assert not Path("run/run.json").exists()
