@@ -155,7 +155,7 @@ def test_ready_made_studies(study, changes, points, heading, tiny_language_model
     assert (run.kind, run.settings["study"], len(samples)) == ("sweep", study, points)
     assert language.load_model.cache_info().misses == 1
     assert heading in output
-    assert sections(run)[0].text in output
+    assert sections(run)[0].text in output.replace("\n", " ")
     assert ("far too little" in output) == (study in ("ablation", "threshold"))
     if study == "threshold":
         changed = samples["perplexity_change"].abs().groupby(samples["weight"]).max()

@@ -1,5 +1,6 @@
 """A sweep as findings, tables and plots, all derived from its samples. It needs no torch."""
 
+import textwrap
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from qiattn.testbed.sweep import paper, plots
 from qiattn.testbed.sweep.study import Study
 from qiattn.testbed.terminal import BASES
 
-_MOST_BARS = 60
+_MOST_BARS, _FEW_REQUESTS = 60, 20
 # Column: its heading, and its format. The plots take those that are changes.
 _COLUMNS = {
     "perplexity_change": ("perplexity change", "+.2%"),
@@ -64,7 +65,8 @@ def sections(run: Run) -> list[Section]:
 def as_text(run: Run) -> str:
     """The same findings and tables, for a terminal."""
     return "\n\n".join(
-        f"{title}\n{text}" + ("" if table is None else f"\n{table.to_string(index=False)}")
+        f"{title}\n{textwrap.fill(text, 100, break_on_hyphens=False)}"
+        + ("" if table is None else f"\n{table.to_string(index=False)}")
         for title, text, table, _ in sections(run)
     )
 
@@ -83,6 +85,11 @@ def _method(run: Run, study: Study, samples: pd.DataFrame, total: int) -> str:
             f"Each point is {_span(samples['requests'])} requests, interleaved with softmax's, "
             f"against a limit of {_span(samples['limit_ms'])} ms a token, queueing included."
         )
+        if samples["requests"].min() < _FEW_REQUESTS:
+            notes.append(
+                f"Under {_FEW_REQUESTS} requests, a p95 is nearly the slowest and its interval is "
+                "too narrow: raise them with --set requests=N."
+            )
         if samples["sharing"].max() > 1:
             notes.append("Points ran side by side on the same cores, which inflates their times.")
     if "quality" in study.measure:
@@ -104,7 +111,7 @@ def _ablation(samples: pd.DataFrame, axes: list[str]) -> list[Section]:
     table["paper p95, ms"] = [_formatted(each.p95_ms, ".1f") for each in theirs]
     table["paper violations"] = [_formatted(each.violations, ".1%") for each in theirs]
     figure, (first, second, third) = plots.panels(3, height=4.2, sharey=True)
-    plots.bars(first, "Perplexity change", samples, "perplexity_change")
+    plots.bars(first, "Perplexity change (dashed: limit)", samples, "perplexity_change")
     plots.bars(second, "p95 change", samples, "p95_change", p95)
     plots.bars(third, "Change in violation rate", samples, "violation_change", late)
     first.axvline(paper.PERPLEXITY_LIMIT, color=plots.PAPER, ls="--")
@@ -263,7 +270,7 @@ def _verdict(samples: pd.DataFrame, column: str, name: str) -> str:
     ]
     if unclear := int((~lower & ~higher).sum()):
         parts.append(f"not clearly different at {unclear} of {len(samples)} points")
-    return f"Beside softmax's, QI-Attn's {name} is {', and '.join(parts)}."
+    return f"Beside softmax's, QI-Attn's {name} is {', '.join(parts)}."
 
 
 def _quality_finding(samples: pd.DataFrame) -> str:
