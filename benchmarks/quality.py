@@ -38,7 +38,7 @@ def _tempered(model: Any, windows: torch.Tensor) -> partial[AbstractContextManag
     attached = partial(replaced, model, lambda layer: Softmax(partial(softmax, layer)))
     with attached():
         score(model, windows[:1, :2])  # meets every layer
-    fit(model, windows, softmax, list(gains.values()), (0.1, 10))
+    fit(model, windows, softmax, list(gains.values()), rate=0.02)
     return attached
 
 

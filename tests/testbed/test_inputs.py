@@ -28,7 +28,8 @@ def saved(tmp_path):
         CLEAN.replace("\n", "\r"),
         CLEAN.replace(",", "\t"),
         "sep=;\n" + CLEAN.replace(",", ";").replace(".", ",").replace("1024", "1.024"),
-        'Monday\'s requests,,\n,,\n"Time (s)", Prompt Tokens ,NEW_TOKENS\n0,"1,024",8.0\n,,\n0.5,20,\n2.25,30,4\n\n',
+        'Monday\'s requests,,\n,,\n"Time (s)", Prompt Tokens ,NEW_TOKENS\n'
+        '0,"1,024",8.0\n,,\n0.5,20,\n2.25,30,4\n\n',
         'user,time_ms,new_tokens,prompt_tokens\n"a, b",3250,4,30\nb,1000,8,1024\nc,1500,,20',
         "TIMESTAMP,ContextTokens,GeneratedTokens\n2026-03-01 10:00:59,1024,8\n"
         "2026-03-01 10:00:59.5000000,20\n2026-03-01 10:01:01.25,30,4\n",

@@ -1,6 +1,7 @@
 """Backends: the places where rows of logits can be turned into probabilities."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from importlib import import_module
 from inspect import signature
@@ -9,7 +10,7 @@ from typing import Any
 from qiattn.backends.base import Backend, Counters, Result
 from qiattn.errors import InputError, MissingToolError
 
-__all__ = ["Backend", "Counters", "Result", "open_backend"]
+__all__ = ["Backend", "Counters", "Result", "open_backend", "opened_backend"]
 
 _TCP = "tcp://HOST:PORT"
 _INSTALL = 'in the qiattn checkout, run pip install ".[{}]"'
@@ -49,3 +50,15 @@ def open_backend(name: str = "torch", **options: Any) -> Backend:
         return backend_class(**options)
     except ModuleNotFoundError as error:
         raise MissingToolError(f"the {name} backend needs {error.name}: {remedy}") from error
+
+
+def opened_backend(name: str, lanes: int | None = None) -> AbstractContextManager[Backend | None]:
+    """The backend for a model's attention: None for torch, which leaves tensors where they are.
+
+    Open it before the model, so that a wrong name or a missing tool shows before any download.
+    """
+    if name != "torch":
+        return open_backend(name, **{} if lanes is None else {"lanes": lanes})
+    if lanes is not None:
+        raise InputError("the torch backend has no lanes: use --lanes with --backend model or rtl")
+    return nullcontext()

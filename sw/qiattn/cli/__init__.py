@@ -7,7 +7,19 @@ from typing import Any
 import click
 
 from qiattn import __version__
-from qiattn.cli import bench, demo, doctor, generate, quality, report, serve, sweep, verilog
+from qiattn.cli import (
+    bench,
+    demo,
+    doctor,
+    generate,
+    norms,
+    quality,
+    qvit,
+    report,
+    serve,
+    sweep,
+    verilog,
+)
 from qiattn.errors import QiattnError
 
 # The extra that installs each optional package.
@@ -21,6 +33,9 @@ _EXTRAS = {
     "matplotlib": "quality",
     "scipy": "quality",
     "pandas": "testbed",
+    "h5py": "qvit",
+    "pyarrow": "qvit",
+    "sklearn": "qvit",
     "jinja2": "testbed",
     "dask": "testbed",
     "distributed": "testbed",
@@ -55,6 +70,8 @@ class _OneLineErrors(click.Group):
         demo.demo,
         doctor.doctor,
         generate.generate,
+        norms.norms,
+        qvit.qvit,
         quality.calibrate,
         quality.evaluate,
         report.report,

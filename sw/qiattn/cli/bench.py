@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import click
 
+from qiattn.backends import opened_backend
 from qiattn.cli.options import (
     backend_option,
     describe_setting,
     json_option,
-    opened_backend,
+    run_folder_option,
     setting_options,
 )
 from qiattn.config import Config
@@ -45,12 +46,7 @@ _RUN_OPTIONS = [
         help="Requests in a burst, on average.  [default: 1, which is Poisson]",
     ),
     click.option("--trace", help="A CSV file of arrival times, in place of those three."),
-    click.option(
-        "-o",
-        "--output",
-        type=click.Path(file_okay=False, path_type=Path),
-        help="A folder for the run.  [default: a new one in runs/]",
-    ),
+    run_folder_option,
     json_option,
 ]
 
@@ -61,7 +57,7 @@ def _run_options(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def prepared(workload: str, rate: float | None, output: Path | None, **options: Any) -> None:
         from qiattn.testbed.arrivals import Arrivals
-        from qiattn.testbed.results import check_unused, new_folder
+        from qiattn.testbed.results import unused_folder
         from qiattn.testbed.workloads import load_workload
 
         given: Any = {name: options.pop(name) for name in ("load", "burst", "trace")} | {
@@ -70,8 +66,7 @@ def _run_options(command: Callable[..., None]) -> Callable[..., None]:
         given = {name: value for name, value in given.items() if value is not None}
         if {"per_s", "load"} <= given.keys() or ("trace" in given and len(given) > 1):
             raise InputError("give one of --rate, --load and --trace; a trace takes no --burst")
-        folder = output or new_folder(command.__name__)
-        check_unused(folder)
+        folder = unused_folder(output, command.__name__)
         command(
             workload=load_workload(workload), arrivals=Arrivals(**given), folder=folder, **options
         )

@@ -7,12 +7,11 @@ from typing import Any
 import attrs
 import click
 
-from qiattn.backends import Backend
+from qiattn.backends import Backend, opened_backend
 from qiattn.cli.options import (
     backend_option,
     describe_setting,
     json_option,
-    opened_backend,
     setting_options,
 )
 from qiattn.config import Config

@@ -1,7 +1,6 @@
 """Options that several commands share."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,6 @@ from typing import Any
 import attrs
 import click
 
-from qiattn.backends import Backend, open_backend
 from qiattn.config import ORACLES, ORDERS, Config
 from qiattn.errors import InputError
 from qiattn.plan import Plan
@@ -26,6 +24,12 @@ _SETTINGS: dict[str, tuple[Any, str]] = {
 }
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+run_folder_option = click.option(
+    "-o",
+    "--output",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="A folder for the run.  [default: a new one in runs/]",
+)
 backend_option = click.option(
     "--backend", default="torch", help="torch, model, rtl, rtos, pynq or tcp://HOST:PORT."
 )
@@ -56,15 +60,3 @@ def describe_setting(config: Config | Plan) -> dict[str, Any]:
     if isinstance(config, Plan):
         return {"plan": {"model": config.model, "calibration": config.calibration}}
     return {"config": attrs.asdict(config)}
-
-
-def opened_backend(name: str, lanes: int | None = None) -> AbstractContextManager[Backend | None]:
-    """The backend for a model's attention: None for torch, which leaves tensors where they are.
-
-    Open it before the model, so that a wrong name or a missing tool shows before any download.
-    """
-    if name != "torch":
-        return open_backend(name, **{} if lanes is None else {"lanes": lanes})
-    if lanes is not None:
-        raise InputError("the torch backend has no lanes: use --lanes with --backend model or rtl")
-    return nullcontext()

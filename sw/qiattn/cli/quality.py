@@ -6,11 +6,11 @@ from pathlib import Path
 import attrs
 import click
 
+from qiattn.backends import opened_backend
 from qiattn.cli.options import (
     backend_option,
     describe_setting,
     json_option,
-    opened_backend,
     setting_options,
 )
 from qiattn.config import Config

@@ -53,8 +53,8 @@ def sweep(
     distilgpt2 by default, or SmolLM2-135M for the needle.
     """
     from qiattn.testbed.results import SAMPLES, new_folder
+    from qiattn.testbed.sections import conclude
     from qiattn.testbed.sweep.job import Job
-    from qiattn.testbed.sweep.present import as_text
     from qiattn.testbed.sweep.presets import default_model, load_study
     from qiattn.testbed.sweep.runner import run_sweep
     from qiattn.testbed.sweep.workers import dask_workers, local_workers
@@ -86,7 +86,7 @@ def sweep(
         found = {"run": str(folder), "study": study.name, "basis": run.basis, "points": points}
         click.echo(json.dumps(found))
     else:
-        click.echo(f"{as_text(run)}\nSaved in {folder}; see it with qiattn report")
+        click.echo(conclude(run, as_json))
 
 
 def _corpus(path: Path | None) -> tuple[str, dict[str, Any]]:

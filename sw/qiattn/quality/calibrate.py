@@ -38,7 +38,11 @@ _CANDIDATES = [
     for threshold in thresholds
 ]
 _SURVEY_BATCHES = 6
-_LEARNING_RATE = 0.02
+# A head is left alone unless its slope is this many standard errors: the best of 24 may be luck.
+_LEAST_EVIDENCE = 3
+# Heads differ a hundredfold in how much weight they bear, so each learns a multiple of its own
+# Newton step. That starts small, because all the heads move at once.
+_FIRST_MULTIPLE, _LEARNING_RATE = 0.3, 0.08
 
 
 def split(windows: Tensor) -> tuple[Tensor, Tensor]:
@@ -61,16 +65,20 @@ def calibrate(
 ) -> tuple[Plan, Comparison]:
     """A plan, and how it does on the windows held out. The model must not be enabled."""
     training, held_out = split(windows)
-    choices, weights = _survey(model, batches(training)[:_SURVEY_BATCHES], progress)
+    choices, newton = _survey(model, batches(training)[:_SURVEY_BATCHES], progress)
+    multiples = {layer: torch.full_like(each, _FIRST_MULTIPLE) for layer, each in newton.items()}
+
+    def weights(layer: str) -> Tensor:
+        return (newton[layer] * multiples[layer]).clamp(max=1)
 
     def softmax(layer: str, logits: Tensor) -> Tensor:
-        return qi_softmax_with_weights(logits, choices[layer], weights[layer])
+        return qi_softmax_with_weights(logits, choices[layer], weights(layer))
 
-    fit(model, training, softmax, list(weights.values()), (0, 1), progress)
+    fit(model, training, softmax, list(multiples.values()), _LEARNING_RATE, progress)
     layers = {
         layer: tuple(
-            attrs.evolve(choice, weight=round(weight, 3)) if weight > 1e-3 else _SOFTMAX
-            for choice, weight in zip(heads, weights[layer].tolist(), strict=True)
+            attrs.evolve(choice, weight=round(weight, 4)) if weight > 1e-4 else _SOFTMAX
+            for choice, weight in zip(heads, weights(layer).tolist(), strict=True)
         )
         for layer, heads in choices.items()
     }
@@ -87,11 +95,11 @@ def fit(
     windows: Tensor,
     softmax: Callable[[str, Tensor], Tensor],
     parameters: list[Tensor],
-    bounds: tuple[float, float],
+    rate: float,
     progress: Progress = int,
 ) -> None:
-    """One pass of Adam over the parameters that ``softmax(layer, logits)`` uses."""
-    optimiser = torch.optim.Adam([each.requires_grad_() for each in parameters], _LEARNING_RATE)
+    """A pass of Adam over parameters that ``softmax(layer, logits)`` uses. None goes below 0."""
+    optimiser = torch.optim.Adam([each.requires_grad_() for each in parameters], rate)
     steps = batches(windows)
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, len(steps))
     with _learning(model, softmax):
@@ -101,14 +109,14 @@ def fit(
             optimiser.step()
             schedule.step()
             for each in parameters:
-                each.detach().clamp_(*bounds)
+                each.detach().clamp_(min=0)
             progress(len(batch))
 
 
 def _survey(
     model: Any, steps: tuple[Tensor, ...], progress: Progress
 ) -> tuple[dict[str, tuple[Config, ...]], dict[str, Tensor]]:
-    """Each head's most promising candidate, and a first weight for it."""
+    """Each head's most promising candidate, and Newton's step in its weight."""
     # By candidate and head: the loss's slope in the weight, and its rows' squares for a curvature.
     slopes: dict[str, Any] = defaultdict(int)
     curvatures: dict[str, Any] = defaultdict(lambda: 1e-12)
@@ -133,13 +141,13 @@ def _survey(
             (losses(model, batch).sum() * batch.shape[1]).backward()
             progress(len(batch))
 
-    choices, weights = {}, {}
+    choices, newton = {}, {}
     for layer, slope in slopes.items():
-        best = (slope / curvatures[layer].sqrt()).argmin(0, keepdim=True)
-        choices[layer] = tuple(_CANDIDATES[index] for index in best[0].tolist())
-        # Half of Newton's step, because all the heads move at once.
-        weights[layer] = (-slope / curvatures[layer] / 2).gather(0, best)[0].clamp(0, 1)
-    return choices, weights
+        evidence, best = (-slope / curvatures[layer].sqrt()).max(0)
+        choices[layer] = tuple(_CANDIDATES[index] for index in best.tolist())
+        step = (-slope / curvatures[layer]).gather(0, best[None])[0]
+        newton[layer] = step.clamp(0, 1) * (evidence > _LEAST_EVIDENCE)
+    return choices, newton
 
 
 @contextmanager

@@ -4,6 +4,7 @@
 soon as it is added, so an interrupted run keeps what it has.
 """
 
+import itertools
 import json
 import time
 from collections.abc import Iterable, Mapping
@@ -21,7 +22,7 @@ FORMAT, VERSION = "qiattn-run", 1
 DESCRIPTION, SAMPLES = "run.json", "samples.jsonl"
 _MAX_BYTES = 1 << 30
 
-Kind = Literal["bench", "projection", "sweep"]
+Kind = Literal["bench", "projection", "sweep", "qvit", "norms"]
 #: How the times came about. "simulator" marks the wall time of one, which is not hardware's.
 Basis = Literal["measured", "simulator", "projected"]
 
@@ -102,4 +103,13 @@ def check_unused(folder: Path) -> None:
 
 def new_folder(kind: str) -> Path:
     """Where a run goes unless a place is named."""
-    return Path("runs", f"{kind}-{time.strftime('%Y%m%d-%H%M%S')}")
+    name = f"{kind}-{time.strftime('%Y%m%d-%H%M%S')}"
+    folders = (Path("runs", f"{name}-{number}") for number in itertools.count(1))
+    return next(folder for folder in folders if not folder.exists())
+
+
+def unused_folder(named: Path | None, kind: str) -> Path:
+    """The folder for a new run, refused now if need be, before any long work."""
+    folder = named or new_folder(kind)
+    check_unused(folder)
+    return folder

@@ -76,7 +76,9 @@ def summarise(samples: pd.DataFrame, limit_ms: float) -> Summary:
     }
     change = estimate(lambda rows: ours.late[rows].mean() - plain.late[rows].mean(), count)
     # Resampling cannot see a kind of request that never came, so each gets its exact bound too.
-    worse, better = (_rate(each) for each in (ours.late & ~plain.late, plain.late & ~ours.late))
+    worse, better = (
+        exact_rate(each) for each in (ours.late & ~plain.late, plain.late & ~ours.late)
+    )
     exact = worse.low - better.high, worse.high - better.low
     return Summary(
         requests=int(count),
@@ -133,13 +135,13 @@ def _variant(table: pd.DataFrame, columns: _Columns) -> Variant:
         first_token_s=percentiles(table["wait_s"] + table["first_token_s"]),
         between_tokens_s=percentiles([s for each in table["between_tokens_s"] for s in each]),
         latency_s={each: latency(each) for each in PERCENTILES},
-        violations=_widened(violations, *_rate(columns.late)[1:]),
+        violations=_widened(violations, *exact_rate(columns.late)[1:]),
         parts_s={part: float(table[f"{part}_s"].mean()) for part in PARTS},
         load=float(columns.service_s.sum() / max(span_s, columns.service_s.min())),
     )
 
 
-def _rate(events: np.ndarray) -> Estimate:
+def exact_rate(events: np.ndarray) -> Estimate:
     """With Clopper and Pearson's interval, which takes the events to be independent."""
     test = stats.binomtest(int(events.sum()), len(events))
     return Estimate(float(test.statistic), *map(float, test.proportion_ci()))

@@ -26,7 +26,7 @@ def _within(low: float, high: float, *kinds: type) -> Any:
 
 
 def _measure(value: object) -> str:
-    if (name := _key(str(value))) not in MEASURES:
+    if (name := plain_key(str(value))) not in MEASURES:
         raise InputError(f"measure must be one of {', '.join(MEASURES)}, not {value!r}")
     return name
 
@@ -57,7 +57,8 @@ class Workload:
         return whole_s if self.measure == "request" else whole_s / (1 + len(between_s))
 
 
-def _key(text: str) -> str:
+def plain_key(text: str) -> str:
+    """A name in a file, however it was spelt."""
     return text.strip().lower().replace("-", "_").replace(" ", "_")
 
 
@@ -85,7 +86,7 @@ def load_workload(name: str) -> Workload:
         table = tomllib.loads(text)
         if len(table) == 1 and isinstance(inner := next(iter(table.values())), dict):
             table = inner  # all under one heading
-        values = {_key(key): value for key, value in table.items()}
+        values = {plain_key(key): value for key, value in table.items()}
         if len(values) < len(table):
             raise InputError("a key is given twice, in different spellings")
         fields = attrs.fields_dict(Workload)

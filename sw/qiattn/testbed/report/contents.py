@@ -92,7 +92,7 @@ class Report:
             blocks = [self._overview()]
         for run, sections, _basis in self.sweeps:
             state = "" if run.complete else ", interrupted"
-            blocks.append(f"Sweep in {run.folder}{state}")
+            blocks.append(f"The {run.kind} run in {run.folder}{state}")
             for title, text, table, _ in sections:
                 rows = [] if table is None else [table.to_string(index=False)]
                 blocks.append("\n".join([title, _indented(text), *rows]))

@@ -12,9 +12,8 @@ import pandas as pd
 from qiattn.errors import InputError
 from qiattn.testbed import terminal
 from qiattn.testbed.results import DESCRIPTION, SAMPLES, Run
+from qiattn.testbed.sections import PRESENTERS, Section, sections_of
 from qiattn.testbed.summary import PARTS, VARIANTS, Summary, summarise
-from qiattn.testbed.sweep.present import Section, sections
-from qiattn.testbed.sweep.study import Study
 from qiattn.testbed.workloads import Workload
 
 MAX_RUNS = 100
@@ -146,7 +145,7 @@ class Timed:
 
 
 class Sweep(NamedTuple):
-    """A sweep, and its sections. One that runs no model is computed, and not measured."""
+    """A sweep or another study, and its sections. One that runs no model is computed."""
 
     run: Run
     sections: list[Section]
@@ -155,8 +154,8 @@ class Sweep(NamedTuple):
     @classmethod
     def of(cls, run: Run) -> "Sweep":
         """From as many points as it finished."""
-        study = Study(*(run.settings[name] for name in ("study", "measure", "grids")))
-        return cls(run, sections(run), run.basis if study.needs_model else "computed")
+        is_computed = run.kind == "sweep" and not run.settings["model"]
+        return cls(run, sections_of(run), "computed" if is_computed else run.basis)
 
 
 class LeftOut(NamedTuple):
@@ -187,9 +186,13 @@ def load(folder: Path) -> Timed | Sweep | LeftOut:
     try:
         with _damage_named():
             run = Run.load(folder)
-            if run.basis not in terminal.BASES or run.kind not in ("bench", "projection", "sweep"):
+            if run.basis not in terminal.BASES or run.kind not in (
+                "bench",
+                "projection",
+                *PRESENTERS,
+            ):
                 raise ValueError(f"its kind and basis are {run.kind!r} and {run.basis!r}")
-            return Sweep.of(run) if run.kind == "sweep" else Timed.of(run)
+            return Sweep.of(run) if run.kind in PRESENTERS else Timed.of(run)
     except InputError as error:
         return LeftOut(folder, str(error))
 

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 from dask.system import CPU_COUNT
 
-from qiattn.cli.options import opened_backend
+from qiattn.backends import opened_backend
 from qiattn.diagnostics.machine import describe_machine, package_versions
 from qiattn.testbed.sweep.mass import measure_mass
 from qiattn.testbed.sweep.study import Point

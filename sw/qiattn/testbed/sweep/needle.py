@@ -8,7 +8,7 @@ import numpy as np
 
 from qiattn.backends import Backend
 from qiattn.testbed.samples import Server, Service
-from qiattn.testbed.summary import VARIANTS, _rate
+from qiattn.testbed.summary import VARIANTS, exact_rate
 from qiattn.testbed.sweep.columns import bounded, timing_columns
 from qiattn.testbed.sweep.haystack import Task, make_task, retrieve
 from qiattn.testbed.sweep.study import Point, arrivals_of, config_of, workload_of
@@ -52,7 +52,7 @@ def measure_needle(
     for variant in VARIANTS:
         server = Server(variant)
         right, services = zip(*(each[variant] for each in answers), strict=True)
-        columns |= bounded(f"{variant}_accuracy", _rate(np.array(right)))
+        columns |= bounded(f"{variant}_accuracy", exact_rate(np.array(right)))
         for arrival, service in zip(arrivals, services, strict=True):
             sample = server.sample(arrival.arrival_s, workload, service)
             requests.append(sample | {"new_tokens": 1 + len(service.between_tokens_s)})

@@ -1,17 +1,17 @@
 """A sweep as findings, tables and plots, all derived from its samples. It needs no torch."""
 
-import textwrap
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.colors import LogNorm, SymLogNorm
-from matplotlib.figure import Figure
 
 from qiattn.config import ORDERS, Config
+from qiattn.testbed import plots
 from qiattn.testbed.results import Run
-from qiattn.testbed.sweep import paper, plots
+from qiattn.testbed.sections import Section
+from qiattn.testbed.sweep import paper
 from qiattn.testbed.sweep.study import Study
 from qiattn.testbed.terminal import BASES
 
@@ -33,15 +33,6 @@ _COLUMNS = {
 }
 
 
-class Section(NamedTuple):
-    """A finding. All of its text is plain, and may hold a user's words: escape it in a page."""
-
-    title: str
-    text: str
-    table: pd.DataFrame | None
-    figure: Figure | None
-
-
 def sections(run: Run) -> list[Section]:
     """What the run found, from as many points as it finished. Tables have no index to show."""
     study = Study(run.settings["study"], run.settings["measure"], run.settings["grids"])
@@ -60,15 +51,6 @@ def sections(run: Run) -> list[Section]:
     samples["label"] = samples[list(shown_axes)].astype(str).agg(", ".join, axis=1)
     first, *rest = show(samples, list(shown_axes))
     return [first._replace(text=f"{first.text} {_method(run, study, samples, total)}"), *rest]
-
-
-def as_text(run: Run) -> str:
-    """The same findings and tables, for a terminal."""
-    return "\n\n".join(
-        f"{title}\n{textwrap.fill(text, 100, break_on_hyphens=False)}"
-        + ("" if table is None else f"\n{table.to_string(index=False)}")
-        for title, text, table, _ in sections(run)
-    )
 
 
 def _method(run: Run, study: Study, samples: pd.DataFrame, total: int) -> str:

@@ -13,7 +13,7 @@ from qiattn.config import Config
 from qiattn.errors import InputError
 from qiattn.files import read_text
 from qiattn.testbed.arrivals import Arrivals
-from qiattn.testbed.workloads import PRESETS, Workload
+from qiattn.testbed.workloads import PRESETS, Workload, plain_key
 
 MEASUREMENTS = ("quality", "latency", "mass", "needle")
 DIFFICULTIES = ("easy", "medium", "hard")
@@ -118,7 +118,7 @@ class Study:
             axis, equals, values = assignment.partition("=")
             if not equals:
                 raise InputError(f"--set takes AXIS=VALUE,VALUE,..., not {assignment!r}")
-            changes[_key(axis)] = [_parsed(each.strip()) for each in values.split(",")]
+            changes[plain_key(axis)] = [_parsed(each.strip()) for each in values.split(",")]
         return Study.of(self.name, self.measure, [grid | changes for grid in self.grids])
 
 
@@ -166,7 +166,7 @@ def _values(axis: str, given: Any, axes: list[str]) -> list[Any]:
     for value in values:
         if type(value) is not kind and (kind, type(value)) != (float, int):
             raise InputError(f"{axis} must be {_KINDS[kind]}, not {value!r}")
-    return [_key(each) if kind is str and axis != "case" else kind(each) for each in values]
+    return [plain_key(each) if kind is str and axis != "case" else kind(each) for each in values]
 
 
 def _check(point: Point) -> None:
@@ -185,12 +185,8 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple | range) else [value]
 
 
-def _key(text: str) -> str:
-    return text.strip().lower().replace("-", "_")
-
-
 def _keyed(table: dict[str, Any]) -> dict[str, Any]:
-    keyed = {_key(key): value for key, value in table.items()}
+    keyed = {plain_key(key): value for key, value in table.items()}
     if len(keyed) < len(table):
         raise InputError("a key is given twice, in different spellings")
     return keyed

@@ -37,7 +37,9 @@ def bars(
 def legend(figure: Figure, axes: Any) -> None:
     """One for the whole figure, from these axes."""
     handles, labels = axes.get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside lower center", ncols=len(labels), frameon=False)
+    figure.legend(
+        handles, labels, loc="outside lower center", ncols=min(len(labels), 4), frameon=False
+    )
 
 
 def heat_map(

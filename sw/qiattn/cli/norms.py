@@ -1,0 +1,46 @@
+"""``qiattn norms``: the runtime analysis."""
+
+from importlib import resources
+from pathlib import Path
+
+import click
+
+from qiattn.cli.options import json_option, run_folder_option
+
+
+@click.command()
+@click.argument("models", nargs=-1, required=True)
+@click.option(
+    "--text",
+    "paths",
+    type=click.Path(exists=True, path_type=Path),
+    multiple=True,
+    help="An MMLU CSV file, a folder of them, or any text. Repeatable.  [default: a short story]",
+)
+@run_folder_option
+@json_option
+def norms(
+    models: tuple[str, ...], paths: tuple[Path, ...], output: Path | None, as_json: bool
+) -> None:
+    """Measure the norms that would set a quantum transformer's runtime, in each of MODELS."""
+    from tqdm import tqdm
+
+    from qiattn.norms.architectures import architecture_of
+    from qiattn.norms.checkpoint import Checkpoint
+    from qiattn.norms.measure import measure
+    from qiattn.norms.prompts import read_texts
+    from qiattn.testbed.results import Run, unused_folder
+    from qiattn.testbed.sections import conclude
+
+    folder = unused_folder(output, "norms")
+    paths = paths or (Path(str(resources.files("qiattn.demo") / "text.txt")),)
+    texts, checkpoints = read_texts(paths), [Checkpoint(name) for name in dict.fromkeys(models)]
+    for checkpoint in checkpoints:
+        architecture_of(checkpoint)
+    settings = {"models": [each.name for each in checkpoints], "texts": [p.name for p in paths]}
+    run = Run.create(folder, "norms", "measured", settings)
+    for checkpoint in checkpoints:
+        samples = measure(checkpoint, texts)
+        run.add(tqdm(samples, checkpoint.name, unit=" matrices", leave=False, disable=None))
+    run.finish()
+    click.echo(conclude(run, as_json))

@@ -1,0 +1,178 @@
+"""``qiattn qvit``: the quantum vision transformer."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import click
+
+from qiattn.backends import opened_backend
+from qiattn.cli.options import backend_option, json_option, run_folder_option, setting_options
+from qiattn.config import Config
+from qiattn.errors import InputError
+from qiattn.plan import Plan
+
+if TYPE_CHECKING:
+    from qiattn.qvit.jets import Jets
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_data = click.argument("data", type=_FILE, nargs=-1, required=True)
+_labels = click.option(
+    "--labels", type=_FILE, help="For a .npy of constituents: a .npy of 0 and 1."
+)
+
+
+@click.group()
+def qvit() -> None:
+    """Train, score and export the quantum vision transformer."""
+
+
+@qvit.command()
+@_data
+@_labels
+@click.option("--seeds", type=click.IntRange(1, 1000), default=5)
+@click.option("--epochs", type=click.IntRange(1, 10_000), default=15)
+@click.option("--dimension", type=click.IntRange(2, 4096), default=8)
+@click.option("--heads", type=click.IntRange(min=1), default=1)
+@click.option("--blocks", type=click.IntRange(1, 64), default=1)
+@run_folder_option
+@json_option
+def train(
+    data: tuple[Path, ...],
+    labels: Path | None,
+    seeds: int,
+    epochs: int,
+    output: Path | None,
+    as_json: bool,
+    **sizes: Any,
+) -> None:
+    """Train the model and its classical twin on DATA: HDF5, Parquet, .npy or .npz files of jets."""
+    from tqdm import tqdm
+
+    from qiattn.qvit import Architecture, JetClassifier, training
+    from qiattn.testbed.results import Run, unused_folder
+    from qiattn.testbed.sections import conclude
+
+    folder = unused_folder(output, "qvit")
+    shapes = {"quantum": Architecture(**sizes), "classical": Architecture(quantum=False, **sizes)}
+    JetClassifier(shapes["quantum"])  # refuses bad sizes before any data is read
+    jets = _read(data, labels)
+    splits = [jets.split(seed) for seed in range(seeds)]
+    settings = {"data": [path.name for path in data], "jets": len(jets), "epochs": epochs}
+    run = Run.create(folder, "qvit", "measured", settings | sizes)
+    with tqdm(total=len(shapes) * seeds * epochs, unit="epoch", leave=False, disable=None) as bar:
+
+        def on_epoch(auc: float) -> None:
+            bar.set_postfix(validation_auc=auc, refresh=False)
+            bar.update()
+
+        for seed, split in enumerate(splits):
+            for name, shape in shapes.items():
+                bar.set_description(f"{name}, seed {seed}")
+                path = folder / f"{name}-{seed}.pt"
+                model = training.train(jets, shape, seed, epochs, path, on_epoch)
+                (validation, _), (test, roc) = (training.score(model, jets, s) for s in split[1:])
+                found = {"validation_auc": validation, "test_auc": test, "roc": roc}
+                run.add([{"model": name, "seed": seed} | found])
+    run.finish()
+    click.echo(conclude(run, as_json))
+
+
+@qvit.command("eval")
+@click.argument("checkpoint", type=_FILE)
+@_data
+@_labels
+@click.option(
+    "--shots", type=click.IntRange(1, 10**7), help="Runs of each circuit, for shot noise."
+)
+@backend_option
+@setting_options
+@json_option
+def evaluate(
+    checkpoint: Path,
+    data: tuple[Path, ...],
+    labels: Path | None,
+    shots: int | None,
+    backend: str,
+    config: Config | Plan,
+    as_json: bool,
+) -> None:
+    """Give CHECKPOINT's AUC, with softmax and with QI-Attn for its attention map.
+
+    On the jets that it was trained on, only its test split is scored.
+    """
+    import numpy as np
+    import torch
+
+    from qiattn.qvit.training import Checkpoint, score
+    from qiattn.torch.attention import Softmax
+
+    if isinstance(config, Plan):
+        raise InputError("a plan is for a language model: give settings instead")
+    model, seed, trained_on = Checkpoint.load(checkpoint)
+    if shots and not model.architecture.quantum:
+        raise InputError(f"{checkpoint} is the classical twin, which has no circuits for --shots")
+    with opened_backend(backend) as opened:
+        jets = _read(data, labels)
+        chosen = jets.split(seed).test if jets.fingerprint == trained_on else np.arange(len(jets))
+        found = {}
+        for name in ("softmax", "qiattn"):
+            for attention in model.attentions():
+                attention.shots = shots
+                if name == "qiattn":
+                    attention.softmax = Softmax.of(config, opened).apply
+            torch.manual_seed(config.seed)  # the same shots for both
+            found[name] = score(model, jets, chosen)[0]
+        rows = opened.counters().rows if opened else None
+    if as_json:
+        request = {"jets": len(chosen), "shots": shots, "backend": backend, "rows": rows}
+        click.echo(json.dumps(request | {"config": attrs.asdict(config), "auc": found}))
+    else:
+        noise = f", with the simulated noise of {shots} shots" if shots else ""
+        click.echo(f"AUC, measured on {len(chosen):,} jets{noise}")
+        click.echo(f"  softmax  {found['softmax']:.4f}\n  QI-Attn  {found['qiattn']:.4f}")
+
+
+@qvit.command()
+@click.argument("checkpoint", type=_FILE)
+@click.option("--load", "x_i", required=True, help="A head's vector x_i, such as 1,0,-2,0,0,0,0,3.")
+@click.option("--unload", "x_j", help="x_j. With it, the circuit measures the attention score.")
+@click.option("--block", type=click.IntRange(min=0), default=0)
+@click.option("--head", type=click.IntRange(min=0), default=0)
+def qasm(checkpoint: Path, x_i: str, x_j: str | None, block: int, head: int) -> None:
+    """Print a trained pyramid, between its loaders, as OpenQASM 2."""
+    import torch
+
+    from qiattn.qvit.qasm import attention_circuit, state_circuit
+    from qiattn.qvit.training import Checkpoint
+
+    def vector(text: str) -> torch.Tensor:
+        try:
+            numbers = [float(each) for each in text.strip("[]() ").replace(",", " ").split()]
+        except ValueError as error:
+            raise InputError(f"{text!r} is not a list of numbers") from error
+        return torch.tensor(numbers, dtype=torch.float64)
+
+    model = Checkpoint.load(checkpoint).model
+    if not model.architecture.quantum or block >= model.architecture.blocks:
+        raise InputError(
+            f"{checkpoint} has no circuit in a block {block}: it is {model.architecture}"
+        )
+    pyramid = model.attentions()[block].pyramid
+    if x_j is None:
+        click.echo(state_circuit(vector(x_i), pyramid, head), nl=False)
+    else:
+        click.echo(attention_circuit(vector(x_i), vector(x_j), pyramid, head), nl=False)
+
+
+def _read(paths: tuple[Path, ...], labels: Path | None) -> "Jets":
+    from tqdm import tqdm
+
+    from qiattn.qvit.jets import Jets
+    from qiattn.qvit.readers import read_jets
+
+    if labels and len(paths) > 1:
+        raise InputError("--labels goes with one .npy file")
+    chunks = (chunk for path in paths for chunk in read_jets(path, labels))
+    return Jets(tqdm(chunks, "reading", unit="chunk", leave=False, disable=None))

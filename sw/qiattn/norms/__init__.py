@@ -1,0 +1,1 @@
+"""The norms that decide how fast a quantum transformer could be, measured on real models."""

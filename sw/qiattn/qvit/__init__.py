@@ -1,0 +1,7 @@
+"""A quantum vision transformer for jets, simulated in the unary subspace."""
+
+from qiattn.qvit.attention import OrthogonalAttention
+from qiattn.qvit.circuits import RBS, Pyramid, UnaryLoader
+from qiattn.qvit.model import Architecture, JetClassifier
+
+__all__ = ["RBS", "Architecture", "JetClassifier", "OrthogonalAttention", "Pyramid", "UnaryLoader"]
