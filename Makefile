@@ -12,7 +12,7 @@ RUN := PATH="$(VENV)/bin:$(TOOLS)/chosen:$$PATH:$(TOOLS)/bin"
 need = @$(RUN) sh -c 'command -v $(1)' >/dev/null || { echo "$(1) is needed: $(2)" >&2; exit 1; }
 
 .DEFAULT_GOAL := help
-.PHONY: help setup tools test-tools vivado demo test sim synth formal soak bitstream rtos hls lint
+.PHONY: help setup tools test-tools vivado demo test sim synth formal soak bitstream rtos hls bench lint
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  make %-9s %s\n", $$1, $$2 }' Makefile
@@ -46,6 +46,10 @@ rtos: .venv/.installed ## Cross-compile the firmware; KERNEL_INCLUDE=your kernel
 
 hls: .venv/.installed ## Synthesise the C kernel with Vitis HLS
 	@$(RUN) $(MAKE) --no-print-directory -C hw/hls
+
+bench: setup ## Produce the headline figures and a report, in half an hour; TEXT=a file for perplexity
+	@.venv/bin/pip install --quiet --constraint constraints.txt pennylane
+	@$(RUN) scripts/bench.sh "build/bench-$$(date +%Y%m%d-%H%M%S)" $(if $(TEXT),"$(TEXT)")
 
 lint: .venv/.installed ## Check style, formatting and types
 	.venv/bin/ruff check .

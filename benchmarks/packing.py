@@ -7,35 +7,24 @@ Exits with 1 if the target is missed.
 """
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from timeit import timeit
 
 import click
 import numpy as np
 import torch
+from service import InstantBackend
 
-from qiattn.backends.tiled import Job, TiledBackend
+from qiattn.backends.tiled import TiledBackend
 from qiattn.config import Config
 from qiattn.geometry import Geometry
-from qiattn.service import protocol
 from qiattn.torch.offload import offloaded_softmax
 
 LEAST_M_LOGITS_PER_S = 200
 
 _SHAPES = [(32, 1, 1024), (32, 1, 16384), (12, 128, 128), (12, 512, 512), (12, 512, 2048)]
 _ROUND_LOGITS = 1 << 21
-
-
-class _InstantBackend(TiledBackend):
-    """Answers with zeros of the right size."""
-
-    tile_logits = protocol.MAX_LOGITS
-    _zeros = np.zeros(tile_logits, np.uint16)
-
-    def exchange(self, jobs: Iterable[Job]) -> Iterator[np.ndarray]:
-        for job in jobs:
-            yield self._zeros[: job.reply_words]
 
 
 def _cases() -> Iterator[tuple[str, np.ndarray]]:
@@ -64,7 +53,7 @@ def _interfaces(logits: np.ndarray, backend: TiledBackend) -> list[Callable[[], 
 @click.option("--lanes", default=4, show_default=True, help="The board's core has 4.")
 def main(rounds: int, lanes: int) -> None:
     torch.set_num_threads(1)
-    backend = _InstantBackend(Geometry(lanes=lanes))
+    backend = InstantBackend(Geometry(lanes=lanes))
     click.echo(f"{'M logits/s':20}{'numpy float16':>15}{'numpy float32':>15}{'torch float32':>15}")
     misses = 0
     for name, logits in _cases():

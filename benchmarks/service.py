@@ -48,7 +48,7 @@ _TIMEOUT_S = 30
 Transfer = Callable[[list[Job]], None]
 
 
-class _InstantBackend(TiledBackend):
+class InstantBackend(TiledBackend):
     """Answers with zeros of the right size."""
 
     tile_logits = protocol.MAX_LOGITS
@@ -62,7 +62,7 @@ class _InstantBackend(TiledBackend):
 def _serve(key_file: Path | None, parent: Connection) -> None:
     with Server(port=0, key_file=key_file) as server:
         parent.send(server.address)
-        server.run(_InstantBackend(_GEOMETRY), "instant")
+        server.run(InstantBackend(_GEOMETRY), "instant")
 
 
 def _echo(parent: Connection) -> None:

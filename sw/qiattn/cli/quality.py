@@ -121,7 +121,7 @@ def calibrate(
     context, least = context or _default_context(loaded.context), 2 * learning.HELD_OUT
     most = windows or max(learning.TOKENS // context, least)
     ids = cut_windows(loaded, corpus, context, most, least)
-    with tqdm(total=learning.passes(ids), unit="window", leave=False, disable=None) as bar:
+    with tqdm(total=2 * len(ids), unit="window", leave=False, disable=None) as bar:
         plan, check = learning.calibrate(loaded.model, model, ids, bar.update)
     if not check.change < 0:
         raise QiattnError(

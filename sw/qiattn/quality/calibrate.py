@@ -37,12 +37,10 @@ _CANDIDATES = [
     for oracle, thresholds in _THRESHOLDS.items()
     for threshold in thresholds
 ]
-_SURVEY_BATCHES = 6
 # A head is left alone unless its slope is this many standard errors: the best of 24 may be luck.
-_LEAST_EVIDENCE = 3
-# Heads differ a hundredfold in how much weight they bear, so each learns a multiple of its own
-# Newton step. That starts small, because all the heads move at once.
-_FIRST_MULTIPLE, _LEARNING_RATE = 0.3, 0.08
+_LEAST_EVIDENCE = 4
+# Each head learns a multiple of its own Newton step, which starts small because all move at once.
+_FIRST_MULTIPLE, _LEARNING_RATE = 0.4, 0.04
 
 
 def split(windows: Tensor) -> tuple[Tensor, Tensor]:
@@ -53,19 +51,12 @@ def split(windows: Tensor) -> tuple[Tensor, Tensor]:
     return training[order], windows[is_held]
 
 
-def passes(windows: Tensor) -> int:
-    """The total that :func:`calibrate` reports to ``progress``."""
-    training, held_out = split(windows)
-    surveyed = sum(map(len, batches(training)[:_SURVEY_BATCHES]))
-    return surveyed + len(training) + 2 * len(held_out)
-
-
 def calibrate(
     model: Any, name: str, windows: Tensor, progress: Progress = int
 ) -> tuple[Plan, Comparison]:
-    """A plan, and how it does on the windows held out. The model must not be enabled."""
+    """A plan, and how it does on the windows held out. Each window goes through twice."""
     training, held_out = split(windows)
-    choices, newton = _survey(model, batches(training)[:_SURVEY_BATCHES], progress)
+    choices, newton = _survey(model, batches(training), progress)
     multiples = {layer: torch.full_like(each, _FIRST_MULTIPLE) for layer, each in newton.items()}
 
     def weights(layer: str) -> Tensor:
@@ -123,8 +114,7 @@ def _survey(
 
     def note(layer: str, logits: Tensor, gradient: Tensor) -> None:
         plain, *tried = (
-            (gradient[..., None, :] @ qi_softmax(logits, config)[..., None])[..., 0, 0]
-            for config in (_SOFTMAX, *_CANDIDATES)
+            qi_softmax(logits, config).mul_(gradient).sum(-1) for config in (_SOFTMAX, *_CANDIDATES)
         )
         by_row = (torch.stack(tried) - plain).float()
         slopes[layer] += by_row.sum((1, 3))

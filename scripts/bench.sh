@@ -1,0 +1,35 @@
+#!/bin/sh
+# Usage: bench.sh FOLDER [TEXT], from the checkout. Makes the figures of docs/paper.md, and checks
+# the speed targets. Every step runs, and then it fails if any did.
+set -u
+runs=$1/runs
+model=distilbert/distilgpt2
+failed=""
+
+step() {
+    printf '\n$ %s\n' "$*"
+    "$@" || failed="$failed
+  $*"
+}
+
+for name in softmax attention packing service harness scheduling c_kernel qvit; do
+    step python "benchmarks/$name.py"
+done
+step qiattn bench $model --requests 60 --new-tokens 16 -o "$runs/bench"
+for shape in tinyllama phi-3-mini llama-2-7b; do
+    for context in 1024 8192 16384; do
+        step qiattn project $shape --context $context -o "$runs/$shape-$context"
+    done
+done
+for policy in fifo priority; do
+    step qiattn project tinyllama --link board --shared-load 0.6 --rate 10 --policy $policy \
+        -o "$runs/shared-$policy"
+done
+for study in ablation threshold; do
+    step qiattn sweep $study ${2:+--text "$2"} -o "$runs/$study"
+done
+for study in overshoot negative needle; do
+    step qiattn sweep $study -o "$runs/$study"
+done
+step qiattn report "$runs" -o "$1/report.html"
+[ -z "$failed" ] || { echo "These failed, or missed a target:$failed" >&2; exit 1; }
