@@ -14,6 +14,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from time import perf_counter, sleep
 
+import attrs
 import click
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ from softmax import medians
 import qiattn
 from qiattn.backends import Backend
 from qiattn.backends.tiled import Job, TiledBackend
+from qiattn.diagnostics import speed
 from qiattn.rtos.ring import GEOMETRY
 from qiattn.service import protocol
 from qiattn.service.address import DEFAULT_HOST, Address
@@ -83,17 +85,6 @@ def _throttle(server: str, mb_s: float, parent: Connection) -> None:
         ends[ready[0] is ends[0]].sendall(chunk)
 
 
-def _round_trip_s(backend: Backend) -> float:
-    """The throttle sets the link's rate. Its delay is what the relay and wake-ups make it."""
-    times = []
-    for _ in range(200):
-        sleep(0.001)  # as between a model's layers, so that the far processes fall asleep
-        began = perf_counter()
-        backend.run(np.zeros(16, np.float16))
-        times.append(perf_counter() - began)
-    return float(np.mean(times[1:]))
-
-
 def _real_latencies(
     backend: Backend, deployment: Deployment, arrivals_s: list[float]
 ) -> list[float]:
@@ -113,11 +104,14 @@ def _projection_error(context: int, mb_s: float, requests: int) -> float:
     with ExitStack() as stack:
         address = start(stack, partial(_throttle, start(stack, _serve), mb_s))
         backend = stack.enter_context(qiattn.open_backend(address))
-        link = Link(name="throttled", mb_s=mb_s, round_trip_s=_round_trip_s(backend))
+        # As qiattn doctor measures it: the relay delivers somewhat less than its nominal rate.
+        timings = [
+            attrs.asdict(speed.time_calls(backend.run, *shape, seconds=2)) for shape in speed.SHAPES
+        ]
+        link = Link.measured("throttled", timings, SHAPES["tinyllama"].heads * context)
         deployment = Deployment(shape=SHAPES["tinyllama"], context=context, link=link)
         samples = project(deployment, _WORKLOAD, Arrivals(), requests).samples[1::2]
         real = _real_latencies(backend, deployment, [sample["arrival_s"] for sample in samples])
-    click.echo(f"The link's round trip is {1e6 * link.round_trip_s:.0f} us")
     projected = [sample["latency_s"] for sample in samples]
     ours, theirs = (1e3 * np.percentile(each, [50, 95]) for each in (projected, real))
     for name, one, other in zip(("p50", "p95"), ours, theirs, strict=True):

@@ -169,11 +169,12 @@ def test_the_scheduler_decides_what_other_users_cost():
 def test_a_shape_comes_from_a_config_and_a_link_from_the_doctor(tiny_language_model, tmp_path):
     timings = [{"rows": 1, "length": 16, "median_s": 0.001}]
     timings += [{"rows": 1, "length": 1_000_016, "median_s": 0.101}]
+    timings += [{"rows": 1000, "length": 9000, "median_s": 0.2}]  # too far off to matter
     report = tmp_path / "doctor.json"
     report.write_text(json.dumps({"simulated": False, "timings": timings}))
     found = project("--link", report, "--host-ms=1", model=tiny_language_model)
     parts = found["variants"]["qiattn"]["parts_s"]
-    assert parts["link"] + parts["core"] == pytest.approx(0.001 + 2 * 1024 * 1e-7)
+    assert parts["link"] + parts["core"] == pytest.approx(0.001 + (2 * 1024 - 16) * 1e-7)
     report.write_text(json.dumps({"simulated": True, "timings": timings}))
     assert "times a simulator" in project("--link", report, name="other", code=1)
 

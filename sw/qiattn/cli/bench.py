@@ -163,10 +163,11 @@ def project(
     from qiattn.testbed.results import Run
     from qiattn_sim import projection
 
-    chosen = load_link(link)
+    shape = load_shape(model)
+    chosen = load_link(link, shape.heads * context)
     deployment = projection.Deployment(
         link=attrs.evolve(chosen, mb_s=link_mb_s or chosen.mb_s),
-        shape=load_shape(model),
+        shape=shape,
         context=context,
         policy=Policy[policy.upper()],
         **{name: value for name, value in figures.items() if value is not None},

@@ -12,8 +12,6 @@ from qiattn.cli.options import json_option
 from qiattn.errors import DeviceError, QiattnError
 
 REPORT_VERSION = 1
-# Rows and their length: the least that a call can cost, one layer's decode step, and a prefill.
-_SHAPES = ((1, 16), (32, 1024), (1024, 1024))
 
 
 @click.command()
@@ -54,14 +52,14 @@ def _examine(name: str) -> dict[str, Any]:
     from tqdm import tqdm
 
     from qiattn.diagnostics.selftest import self_test
-    from qiattn.diagnostics.speed import time_calls
+    from qiattn.diagnostics.speed import SHAPES, time_calls
 
     with (
         open_backend(name) as backend,
-        tqdm(total=1 + len(_SHAPES), unit="check", leave=False, disable=None) as progress,
+        tqdm(total=1 + len(SHAPES), unit="check", leave=False, disable=None) as progress,
     ):
         outcome, timings = self_test(backend), []
-        for rows, length in _SHAPES:
+        for rows, length in SHAPES:
             progress.update()
             before = backend.counters()
             timing = time_calls(backend.run, rows, min(length, backend.max_row or length))

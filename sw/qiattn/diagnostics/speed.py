@@ -6,6 +6,8 @@ from collections.abc import Callable
 import attrs
 import numpy as np
 
+#: Rows and their length: the least that a call can cost, a decode step at 1K and 8K, and a prefill.
+SHAPES = ((1, 16), (32, 1024), (32, 8192), (1024, 1024))
 _FEWEST_CALLS = 3
 
 

@@ -1,5 +1,6 @@
 """What a projection assumes: a model's shape, a host, and a link to the board."""
 
+import bisect
 import json
 from pathlib import Path
 from typing import Any
@@ -90,6 +91,17 @@ class Link:
     round_trip_s: float
     is_whole_call: bool = False
 
+    @classmethod
+    def measured(cls, name: str, timings: list[dict[str, Any]], logits: int) -> "Link":
+        """The line through the two timed calls that are either side of this size, or nearest it."""
+        points = sorted((each["rows"] * each["length"], each["median_s"]) for each in timings)
+        after = min(max(bisect.bisect(points, (logits,)), 1), len(points) - 1)
+        (few, least_s), (many, most_s) = points[after - 1], points[after]
+        if not (logit_s := (most_s - least_s) / (many - few)) > 0:
+            raise ValueError("a larger call is no slower than a smaller one")
+        mb_s, round_trip_s = BYTES_PER_LOGIT / logit_s / 1e6, least_s - few * logit_s
+        return cls(name=name, mb_s=mb_s, round_trip_s=round_trip_s, is_whole_call=True)
+
     def seconds(self, logits: int) -> float:
         """For one layer's call."""
         return self.round_trip_s + (BYTES_PER_LOGIT * logits / self.mb_s / 1e6 if self.mb_s else 0)
@@ -102,8 +114,8 @@ LINKS = {
 }
 
 
-def load_link(name: str) -> Link:
-    """A preset, or a line through the timings in a file from ``qiattn doctor --json``."""
+def load_link(name: str, logits: int) -> Link:
+    """A preset, or from a file of ``qiattn doctor --json``, for calls of this size."""
     if name.lower() in LINKS:
         return LINKS[name.lower()]
     if not Path(name).is_file():
@@ -112,13 +124,9 @@ def load_link(name: str) -> Link:
     try:
         report = json.loads(text)
         is_simulated = report["simulated"]
-        points = sorted((t["rows"] * t["length"], t["median_s"]) for t in report["timings"])
-        (few, least_s), (many, most_s) = points[0], points[-1]
-        mb_s = BYTES_PER_LOGIT * (many - few) / (most_s - least_s) / 1e6
-        if not mb_s > 0:
-            raise ValueError("its largest call is no slower than its smallest")
+        link = Link.measured(Path(name).name, report["timings"], logits)
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise InputError(f"{name} is not a report of qiattn doctor --json: {error!r}") from error
     if is_simulated:
         raise InputError(f"{name} times a simulator, which says nothing of a board")
-    return Link(name=Path(name).name, mb_s=mb_s, round_trip_s=least_s, is_whole_call=True)
+    return link
