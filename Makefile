@@ -51,10 +51,11 @@ bench: setup ## Produce the headline figures and a report, in 20 minutes; TEXT=a
 	@.venv/bin/pip install --quiet --constraint constraints.txt pennylane
 	@$(RUN) scripts/bench.sh "build/bench-$$(date +%Y%m%d-%H%M%S)" $(if $(TEXT),"$(TEXT)")
 
-lint: .venv/.installed ## Check style, formatting and types
+lint: .venv/.installed ## Check style, formatting, types and the direction of imports
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/lint-imports --no-cache
 
 # No stamp: the check is instant, and what is on PATH can change between runs.
 tools:

@@ -14,7 +14,7 @@ import numpy as np
 
 import qiattn
 from qiattn import Config, tile
-from qiattn.board.design import LANES
+from qiattn.board.design import CLOCK_MHZ, LANES
 from qiattn.diagnostics.speed import time_calls
 from qiattn.errors import DeviceError
 from qiattn.geometry import LONGEST_ROW, Geometry
@@ -25,7 +25,7 @@ from qiattn_hw import tools
 from qiattn_sim import qemu
 
 A9_HZ = 650e6
-CORE_HZ = 1e9 / 7
+CORE_HZ = 1e6 * CLOCK_MHZ
 TILE_LOGITS = 1 << 18
 LENGTHS = (16, 128, 1024, LONGEST_ROW)
 CONFIGS = {

@@ -30,8 +30,8 @@ from qiattn.service import protocol
 from qiattn.service.address import DEFAULT_HOST, Address
 from qiattn.service.server import Server
 from qiattn.testbed.arrivals import Arrivals
+from qiattn.testbed.assumptions import BYTES_PER_LOGIT, DDR_MB_S, LINKS, SHAPES, Link
 from qiattn.testbed.bench import Bench
-from qiattn.testbed.deployment import BYTES_PER_LOGIT, DDR_MB_S, LINKS, SHAPES, Link
 from qiattn.testbed.workloads import PRESETS
 from qiattn.torch.language_model import LanguageModel
 from qiattn_sim.projection import Deployment, project

@@ -11,8 +11,10 @@ import numpy as np
 from matplotlib.figure import Figure
 from tqdm.contrib.itertools import product
 
+from qiattn.board.design import CLOCK_MHZ
+from qiattn.files import write_png
 from qiattn.rtos.layout import Policy
-from qiattn_sim.rtos.system import CLOCK_MHZ, System
+from qiattn_sim.rtos.system import System
 from qiattn_sim.rtos.traffic import (
     MIX,
     Stream,
@@ -62,8 +64,7 @@ def _plot(rates: dict[tuple[float, Policy], list[float]], path: Path) -> None:
         axes.grid(alpha=0.3)
     panels[0].set_ylabel("late or refused, % (simulated)")
     panels[0].legend()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=100)
+    write_png(path, figure)
 
 
 @click.command(help=__doc__)

@@ -10,10 +10,11 @@ from typing import Any
 
 import attrs
 import click
-from tqdm import tqdm
 
 from qiattn.errors import QiattnError
+from qiattn.files import write_text
 from qiattn.geometry import LANE_COUNTS, LONGEST_ROW, Geometry
+from qiattn.progress import progress
 from qiattn_hw import tools
 from qiattn_hw.verilog import TOP, generate
 
@@ -113,7 +114,7 @@ def main(lanes: tuple[int, ...], max_row: int, folder: Path) -> None:
         builds = [Geometry(lanes=count, max_row=max_row) for count in lanes]
         with ProcessPoolExecutor() as pool:
             pending = pool.map(_estimate_in, builds, repeat(folder))
-            results = list(tqdm(pending, total=len(builds), unit="build", disable=None))
+            results = list(progress(pending, total=len(builds), unit="build"))
     except QiattnError as error:
         raise click.ClickException(str(error)) from error
 
@@ -126,7 +127,7 @@ def main(lanes: tuple[int, ...], max_row: int, folder: Path) -> None:
             f" {1000 * r.lanes / r.luts:11.2f}" + "".join(f"{r.share_of(c):9.0%}" for c in CHIPS)
         )
     report = {"version": 1, "yosys": yosys, "builds": [attrs.asdict(r) for r in results]}
-    (folder / "synth.json").write_text(json.dumps(report, indent=2) + "\n")
+    write_text(folder / "synth.json", json.dumps(report, indent=2) + "\n")
 
 
 def _estimate_in(geometry: Geometry, parent: Path) -> Estimate:

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import platform
+import shutil
 import tempfile
 from collections.abc import Callable
 from importlib.metadata import version
@@ -10,12 +11,13 @@ from pathlib import Path
 
 import platformdirs
 from filelock import FileLock, Timeout
-from tqdm import tqdm
 
 import qiattn
 import qiattn_hw
 from qiattn.errors import QiattnError
+from qiattn.files import replacing
 from qiattn.geometry import Geometry
+from qiattn.progress import notice
 from qiattn_hw import tools
 
 _GLUE = Path(__file__).with_name("glue.cpp")
@@ -48,10 +50,8 @@ def cached(name: str, build: Callable[[Path], Path]) -> Path:
         with FileLock(path.with_suffix(".lock"), timeout=_BUILD_TIMEOUT_S):
             if not path.exists():
                 # Make cannot work in a folder whose name has a space, as a home folder's may.
-                with tempfile.TemporaryDirectory() as folder:
-                    partial = path.with_suffix(".partial")
-                    partial.write_bytes(build(Path(folder)).read_bytes())
-                partial.replace(path)
+                with tempfile.TemporaryDirectory() as folder, replacing(path) as draft:
+                    shutil.copyfile(build(Path(folder)), draft)
     except Timeout as error:
         raise QiattnError(f"another process has been compiling {path} for too long") from error
     except OSError as error:
@@ -81,11 +81,10 @@ def _compile(geometry: Geometry, folder: Path) -> Path:
     from qiattn_hw.verilog import TOP, generate  # Amaranth is slow to import, and seldom needed
 
     verilator = tools.find("verilator")
-    notice = f"Compiling the {geometry.lanes}-lane core with Verilator, once"
-    with tqdm(bar_format=notice, leave=False, disable=None):
+    with notice(f"Compiling the {geometry.lanes}-lane core with Verilator, once"):
         (folder / "core.v").write_text(generate(geometry))
         for source in (_GLUE, GLUE_HEADER, WAIVERS):
-            (folder / source.name).write_bytes(source.read_bytes())
+            shutil.copy(source, folder)
         command: list[str | Path] = [verilator.path, "--cc", "--exe", "--build", "-j", "0"]
         command += ["-O3", "--x-assign", "fast", "--x-initial", "fast", "--no-timing"]
         command += ["-Wno-fatal", "--top-module", TOP, "-o", "core.so"]

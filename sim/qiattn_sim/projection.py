@@ -11,11 +11,12 @@ from typing import Any
 import attrs
 import numpy as np
 
+from qiattn.board.design import CLOCK_MHZ
 from qiattn.errors import InputError
 from qiattn.rtos.layout import Policy
 from qiattn.rtos.ring import GEOMETRY, Answer
 from qiattn.testbed.arrivals import Arrivals, bursts
-from qiattn.testbed.deployment import (
+from qiattn.testbed.assumptions import (
     BYTES_PER_LOGIT,
     DDR_MB_S,
     HOST_GB_S,
@@ -23,10 +24,10 @@ from qiattn.testbed.deployment import (
     Link,
     Shape,
 )
-from qiattn.testbed.samples import Server, Service
+from qiattn.testbed.samples import Sampler, Served
 from qiattn.testbed.summary import VARIANTS
 from qiattn.testbed.workloads import Workload
-from qiattn_sim.rtos.system import CLOCK_MHZ, System
+from qiattn_sim.rtos.system import System
 from qiattn_sim.rtos.traffic import MIX, Schedule, Stream, play
 
 REQUESTS = 10_000
@@ -118,10 +119,10 @@ def project(
     delays_s = np.maximum(running[starts + layers] - running[starts] - layers * alone_s, 0)
 
     def samples() -> Iterator[dict[str, Any]]:
-        host, board = map(Server, VARIANTS)
+        host, board = map(Sampler, VARIANTS)
         for request, delay_s in zip(requests, delays_s.tolist(), strict=True):
-            yield host.sample(request.arrival_s, workload, Service(d.host_s, []))
-            service = Service(offloaded_s + delay_s, [], packing_s, link_s, delay_s, core_s)
+            yield host.sample(request.arrival_s, workload, Served(d.host_s, []))
+            service = Served(offloaded_s + delay_s, [], packing_s, link_s, delay_s, core_s)
             yield board.sample(request.arrival_s, workload, service)
 
     spare_s = d.host_softmax_s - packing_s - core_s - layers * d.link.round_trip_s

@@ -4,11 +4,11 @@ import itertools
 
 import click
 import numpy as np
-from tqdm import tqdm
 
 from qiattn import open_backend
 from qiattn.diagnostics.stimulus import random_config, random_rows
 from qiattn.geometry import LANE_COUNTS, LONGEST_ROW
+from qiattn.progress import progress
 
 _TILE_LOGITS = 200_000
 
@@ -22,7 +22,7 @@ def main(logits: int, lanes: tuple[int, ...], seed: int) -> None:
     model, cores = open_backend("model"), [open_backend("rtl", lanes=count) for count in lanes]
     # The simulator's speed grows with the lanes, so each core gets about the same time.
     shares = np.array(lanes) / sum(lanes)
-    with tqdm(total=logits, unit=" logits", unit_scale=True, disable=None) as progress:
+    with progress(total=logits, unit=" logits", unit_scale=True) as bar:
         for number in itertools.count():
             rng = np.random.default_rng([seed, number])
             longest = round(LONGEST_ROW ** rng.uniform(0.2, 1))
@@ -30,12 +30,12 @@ def main(logits: int, lanes: tuple[int, ...], seed: int) -> None:
             rows, config = random_rows(rng, lengths), random_config(rng)
             choice = rng.choice(len(cores), p=shares)
             got, expected = (each.run_with_status(rows, config) for each in (cores[choice], model))
-            if any(a.tobytes() != b.tobytes() for a, b in zip(got, expected, strict=True)):
+            if got.rows_unlike(expected):
                 raise click.ClickException(
                     f"tile {number} of seed {seed} differs on {lanes[choice]} lanes, with {config}"
                 )
             done = sum(core.counters().elements for core in cores)
-            progress.update(done - progress.n)
+            bar.update(done - bar.n)
             if done >= logits:
                 break
     click.echo(f"Simulated {done:,} logits in {number + 1:,} tiles: every bit equals the model's.")

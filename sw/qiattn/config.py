@@ -1,5 +1,6 @@
 """The operator's settings."""
 
+from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any, Literal, get_args
 
@@ -88,6 +89,23 @@ def check_config(config: object) -> None:
     """Refuse anything but a :class:`Config`, such as a dict of settings or a ``dim``."""
     if not isinstance(config, Config):
         raise InputError(f"config must be a qiattn.Config, not {type(config).__name__}")
+
+
+def head_configs(config: Config | Sequence[Config], shape: Sequence[int]) -> tuple[Config, ...]:
+    """The settings of each head of ``[..., heads, queries, keys]``, or the one that all share."""
+    if isinstance(config, Config):
+        return (config,)
+    configs = tuple(config) if isinstance(config, Sequence) else (config,)
+    for each in configs:
+        check_config(each)
+    if len(shape) < 3:
+        raise InputError(
+            "a config for each head needs logits of [..., heads, queries, keys],"
+            f" not of shape {tuple(shape)}"
+        )
+    if len(configs) != shape[-3]:
+        raise InputError(f"there are {len(configs)} configs for {shape[-3]} heads")
+    return configs
 
 
 def _is(value: object, kind: type) -> bool:

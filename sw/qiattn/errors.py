@@ -1,5 +1,13 @@
 """The errors that qiattn raises on purpose. The command line prints each as one line."""
 
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# The others need transformers, which needs 3.11.
+_EXTRAS_FOR_PYTHON_3_10 = {"rtl"}
+
 
 class QiattnError(Exception):
     """Base of every error below."""
@@ -15,3 +23,33 @@ class DeviceError(QiattnError, RuntimeError):
 
 class MissingToolError(QiattnError, RuntimeError):
     """A program or an optional package that is absent or too old."""
+
+
+class MissingExtraError(MissingToolError, ModuleNotFoundError):
+    """An optional package that is absent. ``extras`` would install all that is needed."""
+
+    extras: frozenset[str]
+
+
+@contextmanager
+def needing(extra: str | None, user: str) -> Iterator[None]:
+    """Turn a failed import into an error with the command that installs ``extra``."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if extra is None:
+            raise
+        extras = frozenset({extra, *getattr(error, "extras", ())})
+        wanted = f"qiattn[{','.join(sorted(extras))}]"
+        # This Python's own pip finds qiattn installed, from wherever, and adds only the extras.
+        remedy = f'run {shlex.quote(sys.executable)} -m pip install "{wanted}"'
+        if sys.version_info < (3, 11) and extras - _EXTRAS_FOR_PYTHON_3_10:
+            remedy = f"install {wanted} under Python 3.11 or later"
+        missing = MissingExtraError(f"{user} needs {error.name}: {remedy}")
+        missing.name, missing.extras = error.name, extras
+        raise missing from error
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's message, which may run on for a page."""
+    return str(error).strip().partition("\n")[0]

@@ -2,9 +2,15 @@
 
 import io
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from qiattn.errors import InputError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def read_text(path: Path, max_bytes: int) -> str:
@@ -27,16 +33,38 @@ def check_writable(path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot make the folder {path.parent}: {error.strerror}") from error
-    if path.is_dir() or not os.access(path.parent, os.W_OK):
+    if path.is_dir() or not os.access(path if _is_stream(path) else path.parent, os.W_OK):
         raise InputError(f"cannot write {path}")
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
-    """Replace the file in one step, so that Ctrl-C leaves the old one or the new."""
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Where to write a file that then replaces ``path`` in one step: Ctrl-C leaves the old one."""
+    if _is_stream(path):
+        yield path
+        return
+    path = path.resolve() if path.is_symlink() else path
     check_writable(path)
     draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        draft.write_bytes(content.encode() if isinstance(content, str) else content)
+        yield draft
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    """As UTF-8, whole or not at all."""
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8", errors="replace")
+
+
+def write_png(path: Path, figure: "Figure") -> None:
+    """Whole or not at all."""
+    with replacing(path) as draft:
+        figure.savefig(draft, format="png", dpi=110)
+
+
+def _is_stream(path: Path) -> bool:
+    """Such as /dev/null or /dev/stdout, which must not be replaced."""
+    return path.is_char_device() or path.is_fifo()

@@ -12,6 +12,10 @@ HALF_ONE = 0x3C00
 HALF_INF = 0x7C00
 HALF_NEG_INF = 0xFC00
 
+# Binary32, through which the software converts.
+SINGLE_FRAC = 23
+SINGLE_BIAS = 127
+
 #: A logit, as a signed fixed-point number that holds all of binary16's range.
 LOGIT_FRAC = 13
 LOGIT_BITS = 17 + LOGIT_FRAC

@@ -4,23 +4,23 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from qiattn.errors import InputError
-from qiattn.formats import HALF_FRAC, HALF_INF, HALF_NEG_INF
+from qiattn.formats import HALF_FRAC, HALF_INF, HALF_NEG_INF, SINGLE_BIAS, SINGLE_FRAC
 
 #: A logit more than this far below its row's largest is a mask, as -inf is.
 MASK_GAP = 1024.0
 
 # Blocks of this many logits keep the conversion's temporaries in the processor's cache.
 _BLOCK_LOGITS = 1 << 16
-_SINGLE_FRAC = 23
-_SINGLE_BIAS = 127
 #: The binary32 exponent field of binary16's least normal number.
-_LEAST_EXPONENT = _SINGLE_BIAS - 14
+_LEAST_EXPONENT = SINGLE_BIAS - 14
 
 
 def check_logits(logits: ArrayLike) -> np.ndarray:
     """Return ``logits`` as an array, or raise an :class:`InputError` that says what is wrong."""
     try:
         array = np.asarray(logits)
+        if array.dtype == object:  # before 1.24, numpy makes one of ragged rows
+            array.astype(float)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"logits must be a rectangular array of numbers: {error}") from error
     if array.dtype.kind not in "fiu":
@@ -74,10 +74,10 @@ def _half_bits(values: np.ndarray) -> np.ndarray:
     # exponent: the low half of the sum is then the pattern.
     signs = np.signbit(values) * np.uint16(0x8000)
     magnitudes = np.abs(values, out=values)
-    addend = magnitudes.view(np.uint32) >> _SINGLE_FRAC
+    addend = magnitudes.view(np.uint32) >> SINGLE_FRAC
     np.maximum(addend, np.full(values.shape[1], _LEAST_EXPONENT, np.uint32), out=addend)
-    addend *= (1 << _SINGLE_FRAC) + (1 << HALF_FRAC)
-    addend += (_SINGLE_FRAC - HALF_FRAC << _SINGLE_FRAC) - (_LEAST_EXPONENT << HALF_FRAC)
+    addend *= (1 << SINGLE_FRAC) + (1 << HALF_FRAC)
+    addend += (SINGLE_FRAC - HALF_FRAC << SINGLE_FRAC) - (_LEAST_EXPONENT << HALF_FRAC)
     magnitudes += addend.view(np.float32)
     signs |= magnitudes.view(np.uint32).astype(np.uint16)
     return np.asarray(signs)

@@ -9,7 +9,7 @@ import attrs
 
 from qiattn.config import Config
 from qiattn.errors import InputError
-from qiattn.files import read_text, write_atomically
+from qiattn.files import read_text, write_text
 
 FORMAT, VERSION = "qiattn-plan", 1
 _MAX_BYTES = 16 << 20
@@ -36,7 +36,7 @@ class Plan:
         """Write it as JSON. A head lists only the settings that are not version 1's defaults."""
         layers = {name: list(map(_changes, heads)) for name, heads in self.layers.items()}
         stored = {"format": FORMAT, "version": VERSION, **attrs.asdict(self), "layers": layers}
-        write_atomically(Path(path), json.dumps(stored) + "\n")
+        write_text(Path(path), json.dumps(stored) + "\n")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":

@@ -1,26 +1,13 @@
 """Runs the board's side in .board, an environment like a PYNQ image's. `make test` creates it."""
 
 import json
-import os
 import subprocess
-from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
 
-from qiattn.cli import main
+from running import BOARD_PYTHON, invoke, output_of
 
-ROOT = Path(__file__).parents[2]
-PYTHON = ROOT / ".board/bin/python"
-ON_THE_BOARD = [PYTHON, "-m", "qiattn_sim.board"]
-
-
-def run(*command, **environment):
-    done = subprocess.run(
-        command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True, timeout=500
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+ON_THE_BOARD = [BOARD_PYTHON, "-m", "qiattn_sim.board"]
 
 
 @pytest.fixture
@@ -35,16 +22,16 @@ def address():
 
 
 def test_the_driver():
-    run(PYTHON, "-m", "pytest", "-q", "tests/board/driver_cases.py")
+    output_of(BOARD_PYTHON, "-m", "pytest", "-q", "tests/board/driver_cases.py")
 
 
 def test_the_contract():
     tests = "tests/backends/test_contract.py"
-    run(*ON_THE_BOARD, "pytest", "-q", tests, QIATTN_TEST_BACKENDS="pynq")
+    output_of(*ON_THE_BOARD, "pytest", "-q", tests, QIATTN_TEST_BACKENDS="pynq")
 
 
 def test_the_doctor():
-    report = json.loads(run(*ON_THE_BOARD, "qiattn", "doctor", "pynq", "--json"))
+    report = json.loads(output_of(*ON_THE_BOARD, "qiattn", "doctor", "pynq", "--json"))
     assert report["self_test"]["differing"] == 0
     assert report["simulated"]
     assert (report["packages"]["pynq"], report["packages"]["torch"]) == ("3.1.2", None)
@@ -53,9 +40,7 @@ def test_the_doctor():
 def test_a_model_gives_the_same_tokens_through_the_board(tiny_language_model, address):
     def generate(backend):
         arguments = [tiny_language_model, "A prompt of some length", "--order=fixed", "--json"]
-        result = CliRunner().invoke(main, ["generate", *arguments, f"--backend={backend}"])
-        assert result.exit_code == 0, result.output
-        return json.loads(result.stdout)
+        return invoke("generate", *arguments, f"--backend={backend}")
 
     remote, local = generate(address), generate("model")
     assert remote["continuation"] == local["continuation"]

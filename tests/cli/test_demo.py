@@ -6,15 +6,15 @@ from click.testing import CliRunner
 from matplotlib.image import imread
 
 from qiattn import open_backend
+from qiattn.backends.tap import Tap
 from qiattn.cli import main
-from qiattn.torch.capture import Tap
 
-TEXT = "The lamp still burned, but the lens stood still. " * 2
+STORY = "The lamp still burned, but the lens stood still. " * 2
 
 
 @pytest.fixture
 def demo(tiny_language_model, tmp_path, monkeypatch):
-    monkeypatch.setattr("qiattn.demo.run.TEXT", TEXT)
+    monkeypatch.setattr("qiattn.demo.run.STORY", STORY)
     arguments = ["demo", tiny_language_model, "--picture", str(tmp_path / "head.png")]
     return lambda *options: CliRunner().invoke(main, [*arguments, *options], catch_exceptions=False)
 
@@ -22,7 +22,7 @@ def demo(tiny_language_model, tmp_path, monkeypatch):
 def test_every_row_goes_through_the_core_and_is_checked(demo):
     result = demo("--json")
     report = json.loads(result.stdout)
-    heads, tokens, decoded = 2, len(TEXT), 23
+    heads, tokens, decoded = 2, len(STORY), 23
     assert result.exit_code == 0
     assert report["rows_checked"] == heads * (3 * tokens + decoded)
     assert report["rows_differing"] == 0

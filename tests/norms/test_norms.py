@@ -10,10 +10,8 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from click.testing import CliRunner
 
 from qiattn import InputError
-from qiattn.cli import main
 from qiattn.norms.architectures import projections
 from qiattn.norms.checkpoint import Checkpoint
 from qiattn.norms.measure import measure, norms
@@ -21,6 +19,7 @@ from qiattn.norms.prompts import Texts, read_texts
 from qiattn.norms.runtime import Cost, PowerLaw
 from qiattn.torch.attention import Softmax
 from qiattn.torch.switch import replaced
+from running import invoke
 
 KINDS = {"llama": {"num_key_value_heads": 2}, "phi3": {"num_key_value_heads": 2}, "gpt2": {}}
 KINDS |= {"gpt_neox": {}, "bert": {}, "roberta": {}, "distilbert": {}}
@@ -154,15 +153,9 @@ def test_a_missing_column_is_named(tmp_path, rows, message):
         read_texts([tmp_path / "a.csv"])
 
 
-def invoke(*arguments, code=0):
-    result = CliRunner().invoke(main, [str(each) for each in arguments])
-    assert result.exit_code == code, result.output or result.exception
-    return result.output if code else result.stdout
-
-
 def test_the_command_gives_verdicts_plots_and_a_report(saved, tmp_path):
     folders = [saved("llama", width)[1] for width in (16, 32, 64, 128)]
-    found = json.loads(invoke("norms", *folders, "-o", tmp_path / "run", "--json"))
+    found = invoke("norms", *folders, "-o", tmp_path / "run", "--json")
     inputs, weights, _ = found["sections"]
     assert "holds in 8" in inputs["text"]
     # Entries of one size make the Frobenius norm grow as the width.

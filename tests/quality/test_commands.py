@@ -1,26 +1,17 @@
-import json
-
 import numpy as np
 import pytest
 import torch
 import transformers as hf
-from click.testing import CliRunner
 
 import qiattn
 from qiattn import Config, InputError, Plan
-from qiattn.cli import main
-from qiattn.demo.run import TEXT
 from qiattn.quality.evaluate import Comparison
+from qiattn.story import STORY
 from qiattn.torch import enable
 from qiattn.torch.language_model import LanguageModel
+from running import invoke
 
-STORY = TEXT.replace(". ", ".\n") * 8
-
-
-def invoke(*arguments, code=0):
-    result = CliRunner().invoke(main, [str(each) for each in arguments])
-    assert result.exit_code == code, result.output or result.exception
-    return json.loads(result.stdout) if "--json" in arguments and result.stdout else result.output
+LONG = STORY.replace(". ", ".\n") * 8
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +22,7 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture(scope="module")
 def text(tmp_path_factory):
     path = tmp_path_factory.mktemp("text") / "story.txt"
-    path.write_text(STORY, encoding="utf-8")
+    path.write_text(LONG, encoding="utf-8")
     return path
 
 
@@ -84,7 +75,7 @@ def test_past_the_limit_it_fails(evaluate):
 
 
 def test_a_file_from_windows_gives_the_same_result(evaluate, tmp_path):
-    (tmp_path / "saved.txt").write_bytes(STORY.replace("\n", "\r\n").encode("utf-8-sig"))
+    (tmp_path / "saved.txt").write_bytes(LONG.replace("\n", "\r\n").encode("utf-8-sig"))
     assert evaluate("--json", file="saved.txt") == evaluate("--json")
 
 

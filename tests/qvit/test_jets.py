@@ -1,4 +1,3 @@
-import json
 import tracemalloc
 
 import h5py
@@ -6,15 +5,14 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
-from click.testing import CliRunner
 from pyarrow import parquet
 
 from qiattn import InputError
-from qiattn.cli import main
 from qiattn.qvit import JetClassifier
 from qiattn.qvit.jets import Jets
 from qiattn.qvit.readers import PIXEL, from_constituents, read_jets
 from qiattn.qvit.training import Checkpoint
+from running import invoke
 
 
 def constituents(count):
@@ -120,12 +118,6 @@ def test_a_split_is_whole_and_keeps_the_labels_balanced(tmp_path):
     assert split.test.tolist() != jets.split(1).test.tolist()
 
 
-def invoke(*arguments, code=0):
-    result = CliRunner().invoke(main, ["qvit", *map(str, arguments)])
-    assert result.exit_code == code, result.output or result.exception
-    return json.loads(result.stdout) if "--json" in arguments else result.output
-
-
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("qvit")
@@ -133,7 +125,15 @@ def trained(tmp_path_factory):
         np.save(folder / name, values)
     data = [folder / "x.npy", "--labels", folder / "y.npy"]
     found = invoke(
-        "train", *data, "--seeds=2", "--epochs=6", "--heads=2", "-o", folder / "run", "--json"
+        "qvit",
+        "train",
+        *data,
+        "--seeds=2",
+        "--epochs=6",
+        "--heads=2",
+        "-o",
+        folder / "run",
+        "--json",
     )
     return folder / "run", data, found
 
@@ -149,12 +149,12 @@ def test_both_models_learn_from_the_images(trained):
 def test_a_checkpoint_scores_the_same_and_runs_through_the_rtl(trained):
     folder, data, found = trained
     marking = ["--order=fixed", "--oracle=relative", "--threshold=1", "--shots=100", "--json"]
-    exact = invoke("eval", folder / "quantum-0.pt", *data, "--json")
+    exact = invoke("qvit", "eval", folder / "quantum-0.pt", *data, "--json")
     assert (exact["jets"], exact["auc"]["softmax"]) == pytest.approx(
         (60, found["samples"][0]["test_auc"])
     )
     model, rtl = (
-        invoke("eval", folder / "quantum-0.pt", *data, *marking, f"--backend={name}")
+        invoke("qvit", "eval", folder / "quantum-0.pt", *data, *marking, f"--backend={name}")
         for name in ("model", "rtl")
     )
     assert model["auc"] == rtl["auc"]
@@ -164,11 +164,11 @@ def test_a_checkpoint_scores_the_same_and_runs_through_the_rtl(trained):
 def test_a_trained_circuit_is_exported(trained):
     folder = trained[0]
     program = invoke(
-        "qasm", folder / "quantum-1.pt", "--load=1,0,-2,3", "--unload=0 1 0 0", "--head=1"
+        "qvit", "qasm", folder / "quantum-1.pt", "--load=1,0,-2,3", "--unload=0 1 0 0", "--head=1"
     )
     assert (program.count("ry("), program.count("measure")) == (2 * (3 + 6 + 3), 1)
-    assert "no circuit" in invoke("qasm", folder / "classical-0.pt", "--load=1,2", code=1)
-    assert "not a checkpoint" in invoke("qasm", folder / "run.json", "--load=1,2", code=1)
+    assert "no circuit" in invoke("qvit", "qasm", folder / "classical-0.pt", "--load=1,2", code=1)
+    assert "not a checkpoint" in invoke("qvit", "qasm", folder / "run.json", "--load=1,2", code=1)
 
 
 def test_version_1_names_and_shapes_stay(tmp_path):

@@ -1,15 +1,6 @@
-import os
-import subprocess
 import sys
-from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
-
-
-def run(*command, **environment):
-    return subprocess.run(
-        command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True, timeout=500
-    )
+from running import run
 
 
 def test_the_tasks_under_the_sanitisers_with_warnings_as_errors():

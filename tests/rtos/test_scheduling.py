@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from qiattn.board.design import CLOCK_MHZ
 from qiattn.rtos.layout import Policy
-from qiattn_sim.rtos.system import CLOCK_MHZ, System
+from qiattn_sim.rtos.system import System
 from qiattn_sim.rtos.traffic import (
     MIX,
     Schedule,

@@ -8,12 +8,13 @@ import pytest
 import qiattn
 from qiattn import Config, DeviceError, InputError, tile
 from qiattn.backends.base import sent_lengths
+from qiattn.board.design import CLOCK_MHZ
 from qiattn.diagnostics.stimulus import random_config, random_rows
 from qiattn.rtos import layout
 from qiattn.rtos.layout import Outcome, Policy
 from qiattn.rtos.ring import GEOMETRY, Ring, RingFullError
 from qiattn.settings import quantise
-from qiattn_sim.rtos.system import CLOCK_MHZ, Mishap, System
+from qiattn_sim.rtos.system import Mishap, System
 from qiattn_sim.rtos.traffic import Stream
 
 LANES = GEOMETRY.lanes

@@ -6,28 +6,21 @@ import threading
 import pandas as pd
 import pytest
 import torch
-from click.testing import CliRunner
 
 from qiattn import InputError, open_backend
-from qiattn.cli import main
 from qiattn.latency import tile_cycles
 from qiattn.rtos.ring import GEOMETRY
+from qiattn.runs.store import Run
 from qiattn.service.server import Server
 from qiattn.testbed import bench
-from qiattn.testbed.results import Run
 from qiattn.testbed.summary import PARTS, summarise
 from qiattn.torch.language_model import LanguageModel
+from running import invoke
 
 
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def invoke(*arguments, code=0):
-    result = CliRunner().invoke(main, [str(each) for each in arguments])
-    assert result.exit_code == code, result.output or result.exception
-    return json.loads(result.stdout) if "--json" in arguments and not code else result.output
 
 
 @pytest.fixture

@@ -9,18 +9,17 @@ from xml.etree import ElementTree
 import attrs
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
 from qiattn import Config
-from qiattn.cli import main
+from qiattn.runs.store import Run
 from qiattn.testbed.report import figures
 from qiattn.testbed.report.advice import advise
 from qiattn.testbed.report.loading import MAX_RUNS, load
 from qiattn.testbed.report.monitoring import payoffs
 from qiattn.testbed.report.quality import Quality
-from qiattn.testbed.results import Run
-from qiattn.testbed.samples import Server, Service
+from qiattn.testbed.samples import Sampler, Served
 from qiattn.testbed.workloads import Workload
+from running import invoke
 
 SLOW_HOST = ["--host-ms=80", "--host-logits-per-s=1e7", "--workload=long-form-qa"]
 
@@ -41,13 +40,13 @@ def bench(tmp_path):
         settings["workload"] = attrs.asdict(workload)
         run = Run(folder=tmp_path / name, kind="bench", basis=basis, settings=settings, machine={})
         run.finish()
-        rng, servers = np.random.default_rng(1), (Server("softmax"), Server("qiattn"))
+        rng, samplers = np.random.default_rng(1), (Sampler("softmax"), Sampler("qiattn"))
         for i in range(options["count"]):
             plain_s, ours_s = np.array([20, ms]) / 1e3 * rng.lognormal(0, options["noise"], 2)
-            both = Service(plain_s, []), Service(ours_s, [], **options["parts"])
+            both = Served(plain_s, []), Served(ours_s, [], **options["parts"])
             arrival_s = i * options["gap_s"]
             run.add(
-                s.sample(arrival_s, workload, own) for s, own in zip(servers, both, strict=True)
+                s.sample(arrival_s, workload, own) for s, own in zip(samplers, both, strict=True)
             )
         return run.folder
 
@@ -75,12 +74,6 @@ def quality(tmp_path):
         return path
 
     return store
-
-
-def invoke(*arguments, code=0):
-    result = CliRunner().invoke(main, [str(each) for each in arguments])
-    assert result.exit_code == code, result.output or result.exception
-    return json.loads(result.stdout) if "--json" in arguments else result.output
 
 
 def advice_on(*folders, known=()):

@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 from qiattn.testbed.arrivals import Queue, bursts
-from qiattn.testbed.samples import Server, Service
+from qiattn.testbed.samples import Sampler, Served
 from qiattn.testbed.summary import VARIANTS, estimate, summarise
 from qiattn.testbed.workloads import Workload
 
@@ -18,9 +18,9 @@ WORKLOAD = Workload(name="w", limit_ms=1000, allowed_percent=1, new_tokens=1)
 def summary_of(arrivals, plain, ours, limit_ms):
     rows = []
     for variant, services in zip(VARIANTS, (plain, ours), strict=True):
-        server = Server(variant)
+        sampler = Sampler(variant)
         rows += [
-            server.sample(at, WORKLOAD, Service(each, []))
+            sampler.sample(at, WORKLOAD, Served(each, []))
             for at, each in zip(arrivals, services, strict=True)
         ]
     return summarise(pd.DataFrame(rows), limit_ms)

@@ -13,15 +13,14 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from click.testing import CliRunner
 from distributed import LocalCluster
 
-from qiattn.cli import main
-from qiattn.testbed.results import Run
+from qiattn.runs.store import Run
 from qiattn.testbed.sweep import language, workers
+from qiattn.testbed.sweep.folder import held
 from qiattn.testbed.sweep.present import sections
-from qiattn.testbed.sweep.store import held
 from qiattn.torch.language_model import Continuation, LanguageModel
+from running import invoke
 
 SMALL = ["overshoot", "--set=context=16", "--set=order=fixed", "--set=iterations=0,1,2,3"]
 # Its points take a good part of a second each, so that it can be caught in the middle.
@@ -43,9 +42,7 @@ def in_process(monkeypatch):
 
 
 def sweep(*arguments, code=0):
-    result = CliRunner().invoke(main, ["sweep", "-o", "run", *map(str, arguments)])
-    assert result.exit_code == code, result.output or result.exception
-    return result.output if code else result.stdout
+    return invoke("sweep", "-o", "run", *arguments, code=code)
 
 
 def stored():
@@ -66,7 +63,7 @@ def test_two_processes_find_grovers_curve():
         'measure = "mass"\norder = "fixed"\ncontext = 2\nweight = 1\npeak = 0.8\n'
         "iterations = [0, 1, 2, 3, 4]"
     )
-    points = json.loads(sweep("mine.toml", "--workers=2", "--json"))["points"]
+    points = sweep("mine.toml", "--workers=2", "--json")["points"]
     expected = np.sin(np.arcsin(0.8**0.5) + np.arange(5) * np.pi / 2) ** 2
     assert [each["marked_mass"] for each in points] == pytest.approx(expected)
     assert len({each["worker"] for each in points} - {os.getpid()}) == 2

@@ -3,16 +3,12 @@
 import math
 from typing import NamedTuple
 
+from qiattn.board.design import IO_PLL_MHZ
 from qiattn.errors import InputError
 
 #: The default comes first. The two have the same chip, crystal, PLL and DDR settings.
 BOARDS = ("pynq-z2", "pynq-z1")
 PART = "xc7z020clg400-1"
-CRYSTAL_MHZ = 50
-#: Set by the boot loader. An overlay can change only what divides the PLL's output.
-IO_PLL_MULTIPLIER = 20
-IO_PLL_MHZ = CRYSTAL_MHZ * IO_PLL_MULTIPLIER
-
 SLOWEST_MHZ, FASTEST_MHZ = 20, 250
 # So that 142 means 142.857, and not the next clock down.
 _TOLERANCE = 1.011

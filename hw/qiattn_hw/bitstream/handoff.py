@@ -19,8 +19,8 @@ def settings_script(clock: boards.Clock, module: str, sources: Iterable[str]) ->
         "module": module,
         "sources": " ".join(sources),
         "part": boards.PART,
-        "crystal_mhz": boards.CRYSTAL_MHZ,
-        "io_pll_multiplier": boards.IO_PLL_MULTIPLIER,
+        "crystal_mhz": design.CRYSTAL_MHZ,
+        "io_pll_multiplier": design.IO_PLL_MULTIPLIER,
         "divisor": clock.divisor,
         "clock_mhz": f"{clock.mhz:.6f}",
         "period_ns": clock.period_ns,
@@ -42,7 +42,7 @@ def check(hwh: Path, clock: boards.Clock) -> None:
     Vivado only warns when it ignores a property, and PYNQ believes this file.
     """
     expected = {
-        ("ps", "PCW_IOPLL_CTRL_FBDIV"): boards.IO_PLL_MULTIPLIER,
+        ("ps", "PCW_IOPLL_CTRL_FBDIV"): design.IO_PLL_MULTIPLIER,
         ("ps", "PCW_FCLK0_PERIPHERAL_DIVISOR0"): clock.divisor,
         ("ps", "PCW_FCLK0_PERIPHERAL_DIVISOR1"): 1,
         ("ps", "PCW_S_AXI_HP0_DATA_WIDTH"): _HP_BITS,

@@ -15,8 +15,7 @@ from qiattn_sim.board.memory import Block, Memory
 from qiattn_sim.core import SimulatedCore
 
 _SLCR_ADDRESS = 0xF800_0000
-# The I/O PLL at 20 times the 50 MHz crystal, as PYNQ boots it.
-_IO_PLL_CONTROL, _IO_PLL_MULTIPLE, _CRYSTAL_MHZ = _SLCR_ADDRESS + 0x108, 20, 50
+_IO_PLL_CONTROL = _SLCR_ADDRESS + 0x108
 
 
 def write_overlay(folder: Path) -> Path:
@@ -48,7 +47,7 @@ class SimulatedBoard(pynq.Device):
         self.forced: dict[int, int] = {}
         self.mishaps: set[Mishap] = set()
         self.accesses = 0
-        self._clock_registers = {_IO_PLL_CONTROL: _IO_PLL_MULTIPLE << 12}
+        self._clock_registers = {_IO_PLL_CONTROL: design.IO_PLL_MULTIPLIER << 12}
         self._fabric: dict[int, SimulatedCore | SimulatedDma] = {}
 
     def plug_in(self) -> None:
@@ -56,7 +55,7 @@ class SimulatedBoard(pynq.Device):
         pynq.Device.active_device = self
 
     def get_bitfile_metadata(self, bitfile_name: str) -> SimpleNamespace:
-        divisor = round(_CRYSTAL_MHZ * _IO_PLL_MULTIPLE / design.DEFAULT_CLOCK_MHZ)
+        divisor = round(design.IO_PLL_MHZ / design.CLOCK_MHZ)
         return SimpleNamespace(
             ip_dict=self.cells,
             clock_dict={0: {"enable": 1, "divisor0": divisor, "divisor1": 1}},

@@ -15,6 +15,7 @@ import attrs
 import numpy as np
 
 from qiattn import tile
+from qiattn.board.design import CLOCK_MHZ
 from qiattn.errors import DeviceError, InputError
 from qiattn.geometry import ROWS_IN_FLIGHT, SLACK_BEATS
 from qiattn.rtos import layout
@@ -23,8 +24,6 @@ from qiattn.rtos.ring import GEOMETRY, Answer, Ring, worst_cycles
 from qiattn_sim.core import SimulatedCore
 from qiattn_sim.rtos.build import library
 
-#: What the board makes when the bitstream asks for 150.
-CLOCK_MHZ = 1000 / 7
 _PICOSECOND = 1e-12
 # Python sees Ctrl-C only between calls into the simulator.
 _LONGEST_CALL_PS = 10**10
@@ -49,9 +48,6 @@ class Costs:
     instruction_ns: float = attrs.field(default=1e3 / 650, validator=_non_negative)
     register_access_ns: float = attrs.field(default=150, validator=_non_negative)
     dma_start_ns: float = attrs.field(default=300, validator=_non_negative)
-
-
-FREE = Costs(instruction_ns=0, register_access_ns=0, dma_start_ns=0)
 
 
 class Mishap(enum.IntFlag):

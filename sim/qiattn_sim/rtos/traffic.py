@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qiattn import tile
+from qiattn.board.design import CLOCK_MHZ
 from qiattn.config import Config
 from qiattn.errors import DeviceError
 from qiattn.latency import tile_cycles
@@ -13,7 +14,7 @@ from qiattn.rtos.layout import Outcome, Policy
 from qiattn.rtos.ring import GEOMETRY, Answer, RingFullError
 from qiattn.settings import quantise
 from qiattn.testbed.arrivals import bursts
-from qiattn_sim.rtos.system import CLOCK_MHZ, System, timing
+from qiattn_sim.rtos.system import System, timing
 
 _DRAIN_TIMEOUT_S = 600
 _SETTINGS = quantise(Config())

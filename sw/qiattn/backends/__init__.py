@@ -8,25 +8,20 @@ from inspect import signature
 from typing import Any
 
 from qiattn.backends.base import Backend, Counters, Result
-from qiattn.errors import InputError, MissingToolError
+from qiattn.errors import InputError, needing
 
 __all__ = ["Backend", "Counters", "Result", "open_backend", "opened_backend"]
 
 _TCP = "tcp://HOST:PORT"
-_INSTALL = 'in the qiattn checkout, run pip install ".[{}]"'
-_ON_THE_BOARD = (
-    "it runs on the board, in PYNQ's Python. To reach a board from here, "
-    "run qiattn serve on it and use tcp://HOST:PORT"
-)
 
-# name: (module, class, what to do if a package is missing). Imported only when opened.
+# name: (module, class, the extra that it needs). Imported only when opened.
 _BACKENDS = {
-    "torch": ("qiattn.backends.torch", "TorchBackend", _INSTALL.format("torch")),
-    "model": ("qiattn.backends.model", "ModelBackend", "install qiattn again"),
-    "rtl": ("qiattn_sim.backend", "RtlBackend", _INSTALL.format("rtl")),
-    "rtos": ("qiattn_sim.rtos.backend", "RtosBackend", _INSTALL.format("rtl")),
-    "pynq": ("qiattn.board.backend", "PynqBackend", _ON_THE_BOARD),
-    _TCP: ("qiattn.service.client", "TcpBackend", "install qiattn again"),
+    "torch": ("qiattn.torch.backend", "TorchBackend", "torch"),
+    "model": ("qiattn.backends.model", "ModelBackend", None),
+    "rtl": ("qiattn_sim.backend", "RtlBackend", "rtl"),
+    "rtos": ("qiattn_sim.rtos.backend", "RtosBackend", "rtl"),
+    "pynq": ("qiattn.board.backend", "PynqBackend", None),
+    _TCP: ("qiattn.service.client", "TcpBackend", None),
 }
 
 
@@ -40,16 +35,14 @@ def open_backend(name: str = "torch", **options: Any) -> Backend:
     entry = _BACKENDS.get(_TCP if is_address else name)
     if entry is None:
         raise InputError(f"unknown backend {name!r}: choose one of {', '.join(_BACKENDS)}")
-    module, class_name, remedy = entry
-    try:
+    module, class_name, extra = entry
+    with needing(extra, f"the {name} backend"):
         backend_class: Callable[..., Backend] = getattr(import_module(module), class_name)
         if is_address:
             backend_class = partial(backend_class, name)
         if unknown := sorted(options.keys() - signature(backend_class).parameters.keys()):
             raise InputError(f"the {name} backend takes no option {unknown[0]!r}")
         return backend_class(**options)
-    except ModuleNotFoundError as error:
-        raise MissingToolError(f"the {name} backend needs {error.name}: {remedy}") from error
 
 
 def opened_backend(name: str, lanes: int | None = None) -> AbstractContextManager[Backend | None]:

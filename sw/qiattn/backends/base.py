@@ -12,7 +12,7 @@ import attrs
 import numpy as np
 from numpy.typing import ArrayLike
 
-from qiattn.config import Config, check_config
+from qiattn.config import Config, head_configs
 from qiattn.errors import DeviceError, InputError
 from qiattn.formats import HALF_NEG_INF
 from qiattn.logits import check_logits, to_binary16
@@ -31,6 +31,11 @@ class Result(NamedTuple):
     def zeros(cls, shape: tuple[int, ...]) -> "Result":
         """The answer for fully masked rows, to be filled in."""
         return cls(np.zeros(shape, np.float16), np.zeros(shape[:-1], np.int8))
+
+    def rows_unlike(self, other: "Result") -> int:
+        """How many rows differ from the other's in any bit, or in their steps."""
+        bits_differ = self.probs.view(np.uint16) != other.probs.view(np.uint16)
+        return int(np.count_nonzero(bits_differ.any(axis=-1) | (self.steps != other.steps)))
 
 
 class Span(NamedTuple):
@@ -152,6 +157,10 @@ class Backend(ABC):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _check_open(self) -> None:
+        if self._closed:
+            raise DeviceError("the backend is closed")
+
     @contextmanager
     def _exclusive(self) -> Iterator[None]:
         if not self._lock.acquire(timeout=_LOCK_TIMEOUT_S):
@@ -172,8 +181,7 @@ class Backend(ABC):
             spans.append(Span(start, stop, config))
             start = stop
         with self._exclusive():
-            if self._closed:
-                raise DeviceError("the backend is closed")
+            self._check_open()
             began = perf_counter()
             if len(spans) == 1:
                 probs, steps = self._compute(rows, configs[0])
@@ -195,23 +203,6 @@ class Backend(ABC):
     @abstractmethod
     def _compute(self, rows: np.ndarray, config: Config) -> Result:
         """Answer a checked, contiguous, two-dimensional binary16 array."""
-
-
-def head_configs(config: Config | Sequence[Config], shape: Sequence[int]) -> tuple[Config, ...]:
-    """The settings of each head of ``[..., heads, queries, keys]``, or the one that all share."""
-    if isinstance(config, Config):
-        return (config,)
-    configs = tuple(config) if isinstance(config, Sequence) else (config,)
-    for each in configs:
-        check_config(each)
-    if len(shape) < 3:
-        raise InputError(
-            "a config for each head needs logits of [..., heads, queries, keys],"
-            f" not of shape {tuple(shape)}"
-        )
-    if len(configs) != shape[-3]:
-        raise InputError(f"there are {len(configs)} configs for {shape[-3]} heads")
-    return configs
 
 
 def sent_lengths(rows: np.ndarray) -> np.ndarray:

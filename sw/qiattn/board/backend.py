@@ -12,11 +12,18 @@ from qiattn import registers, tile
 from qiattn.backends.base import Counters
 from qiattn.backends.tiled import Job, TiledBackend
 from qiattn.board import dma
-from qiattn.board.buffers import LARGEST_WORDS, Buffers, Pool
-from qiattn.board.overlay import Fabric, claim, find, load
 from qiattn.config import MAX_ITERATIONS
-from qiattn.errors import DeviceError
+from qiattn.errors import DeviceError, MissingToolError
 from qiattn.latency import serial_cycles
+
+try:
+    from qiattn.board.buffers import LARGEST_WORDS, Buffers, Pool
+    from qiattn.board.overlay import Fabric, claim, find, load
+except ModuleNotFoundError as error:
+    raise MissingToolError(
+        f"the pynq backend needs {error.name}: it runs on the board, in PYNQ's Python. To reach a "
+        "board from here, run qiattn serve on it and use tcp://HOST:PORT"
+    ) from error
 
 # The latency formula assumes streams that never pause, and the DMA shares the memory.
 _TIMEOUT_FACTOR = 4
@@ -90,10 +97,6 @@ class PynqBackend(TiledBackend):
                     raise DeviceError("a later exchange has taken over the core")
         if running:
             yield self._finish(*running)
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise DeviceError("the backend is closed")
 
     def _refusal(self, request: np.ndarray) -> str | None:
         lanes = self.geometry.lanes

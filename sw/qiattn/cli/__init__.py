@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import click
@@ -20,50 +22,52 @@ from qiattn.cli import (
     sweep,
     verilog,
 )
-from qiattn.errors import QiattnError
+from qiattn.errors import QiattnError, needing
 
-# The extra that installs each optional package.
+# The extra that each command needs, if any.
 _EXTRAS = {
-    "torch": "torch",
-    "transformers": "torch",
-    "numba": "torch",
-    "amaranth": "rtl",
-    "filelock": "rtl",
-    "platformdirs": "rtl",
-    "matplotlib": "quality",
-    "scipy": "quality",
-    "pandas": "testbed",
-    "h5py": "qvit",
-    "pyarrow": "qvit",
-    "sklearn": "qvit",
-    "jinja2": "testbed",
-    "dask": "testbed",
-    "distributed": "testbed",
+    "bench": "testbed",
+    "calibrate": "quality",
+    "demo": "demo",
+    "eval": "quality",
+    "generate": "torch",
+    "norms": "norms",
+    "project": "testbed",
+    "qvit": "qvit",
+    "report": "testbed",
+    "sweep": "testbed",
+    "verilog": "rtl",
 }
 
 
-class _OneLineErrors(click.Group):
+@contextmanager
+def _in_one_line() -> Iterator[None]:
     """Reports what the user can put right in one line, and leaves real faults their traceback."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise  # click ends quietly on this one
+    except (QiattnError, OSError) as error:
+        raise click.ClickException(str(error)) from error
+    except click.UsageError as error:
+        if type(error).show is not click.UsageError.show:
+            raise  # a group without a command shows its help this way
+        hint = f" (see {error.ctx.command_path} --help)" if error.ctx else ""
+        raise click.UsageError(error.format_message() + hint) from error
+
+
+class _Commands(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _in_one_line():
+            return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        try:
+        with _in_one_line(), ExitStack() as ctx.obj:
             return super().invoke(ctx)
-        except BrokenPipeError:
-            raise  # click ends quietly on this one
-        except (QiattnError, OSError) as error:
-            raise click.ClickException(str(error)) from error
-        except ModuleNotFoundError as error:
-            package = (error.name or "").partition(".")[0]
-            if package not in _EXTRAS:
-                raise
-            raise click.ClickException(
-                f"this command needs {package}: in the qiattn checkout, run "
-                f'pip install ".[{_EXTRAS[package]}]"'
-            ) from error
 
 
 @click.group(
-    cls=_OneLineErrors,
+    cls=_Commands,
     commands=[
         bench.bench,
         bench.project,
@@ -83,7 +87,10 @@ class _OneLineErrors(click.Group):
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(__version__, prog_name="qiattn")
-def main() -> None:
+@click.pass_context
+def main(ctx: click.Context) -> None:
     """Run language models with QI-Attn, in PyTorch or through its FPGA core."""
+    command = ctx.invoked_subcommand or ""
+    ctx.obj.enter_context(needing(_EXTRAS.get(command), f"qiattn {command}"))
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they would clutter a log

@@ -20,10 +20,11 @@ from qiattn.cli.options import (
 from qiattn.config import Config
 from qiattn.errors import InputError
 from qiattn.plan import Plan
+from qiattn.progress import progress
 
 if TYPE_CHECKING:
+    from qiattn.runs.store import Run
     from qiattn.testbed.arrivals import Arrivals
-    from qiattn.testbed.results import Run
     from qiattn.testbed.workloads import Workload
 
 _POSITIVE = click.FloatRange(min=0, min_open=True)
@@ -56,8 +57,8 @@ def _run_options(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def prepared(workload: str, rate: float | None, output: Path | None, **options: Any) -> None:
+        from qiattn.runs.store import unused_folder
         from qiattn.testbed.arrivals import Arrivals
-        from qiattn.testbed.results import unused_folder
         from qiattn.testbed.workloads import load_workload
 
         given: Any = {name: options.pop(name) for name in ("load", "burst", "trace")} | {
@@ -99,10 +100,8 @@ def bench(
     **sizes: Any,
 ) -> None:
     """Time MODEL with QI-Attn beside softmax, on 100 requests by default."""
-    from tqdm import tqdm
-
+    from qiattn.runs.store import Run
     from qiattn.testbed.bench import Bench
-    from qiattn.testbed.results import Run
     from qiattn.torch.language_model import LanguageModel
 
     workload = attrs.evolve(workload, **{k: size for k, size in sizes.items() if size is not None})
@@ -117,7 +116,7 @@ def bench(
         run = Run.create(folder, "bench", basis, settings)
         pairs = timed.run(workload, laid_out)
         try:
-            for pair in tqdm(pairs, total=len(laid_out), unit="request", leave=False, disable=None):
+            for pair in progress(pairs, total=len(laid_out), unit="request"):
                 run.add(pair)
         except BaseException:
             click.echo(f"The requests that finished are in {folder}", err=True)
@@ -159,8 +158,8 @@ def project(
     MODEL is tinyllama, phi-3-mini, llama-2-7b, or any model whose config can be had.
     """
     from qiattn.rtos.layout import Policy
-    from qiattn.testbed.deployment import load_link, load_shape
-    from qiattn.testbed.results import Run
+    from qiattn.runs.store import Run
+    from qiattn.testbed.assumptions import load_link, load_shape
     from qiattn_sim import projection
 
     shape = load_shape(model)

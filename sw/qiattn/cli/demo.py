@@ -8,8 +8,10 @@ import attrs
 import click
 
 from qiattn.backends import open_backend
-from qiattn.cli.options import json_option
+from qiattn.cli.options import FILE, json_option
 from qiattn.errors import DeviceError
+from qiattn.files import check_writable
+from qiattn.progress import notice
 
 if TYPE_CHECKING:
     from qiattn.demo.run import Report, Stage
@@ -22,17 +24,17 @@ _NEW_TOKENS = 24
 @click.option("--lanes", default=8, help="Logits a cycle.")
 @click.option(
     "--picture",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=FILE,
     default="build/attention.png",
     help="Where to save the picture of one head.",
 )
 @json_option
 def demo(model: str, lanes: int, picture: Path, as_json: bool) -> None:
     """Run MODEL through the simulated core, checking every row against the fixed-point model."""
-    click.echo(f"Opening the {lanes}-lane core, which is compiled on first use", err=True)
+    check_writable(picture)
     with open_backend("rtl", lanes=lanes) as core, open_backend("model", lanes=lanes) as golden:
-        click.echo(f"Loading {model}", err=True)
-        from qiattn.demo.run import run_demo
+        with notice("Loading PyTorch"):
+            from qiattn.demo.run import run_demo
 
         report = run_demo(model, core, golden, picture=picture, new_tokens=_NEW_TOKENS)
     click.echo(json.dumps(attrs.asdict(report)) if as_json else _describe(report, lanes))

@@ -10,6 +10,7 @@ import click
 from qiattn.backends import open_backend
 from qiattn.cli.options import json_option
 from qiattn.errors import DeviceError, QiattnError
+from qiattn.progress import progress
 
 REPORT_VERSION = 1
 
@@ -49,18 +50,16 @@ def _tool_versions() -> dict[str, str | None]:
 
 
 def _examine(name: str) -> dict[str, Any]:
-    from tqdm import tqdm
-
     from qiattn.diagnostics.selftest import self_test
     from qiattn.diagnostics.speed import SHAPES, time_calls
 
     with (
         open_backend(name) as backend,
-        tqdm(total=1 + len(SHAPES), unit="check", leave=False, disable=None) as progress,
+        progress(total=1 + len(SHAPES), unit="check") as bar,
     ):
         outcome, timings = self_test(backend), []
         for rows, length in SHAPES:
-            progress.update()
+            bar.update()
             before = backend.counters()
             timing = time_calls(backend.run, rows, min(length, backend.max_row or length))
             after = backend.counters()

@@ -16,6 +16,7 @@ from qiattn.cli.options import (
 )
 from qiattn.config import Config
 from qiattn.plan import Plan
+from qiattn.progress import progress
 
 
 @click.command()
@@ -57,15 +58,13 @@ def generate(
 def _continue(
     name: str, prompt: str, max_new_tokens: int, config: Config | Plan, backend: str | Backend
 ) -> dict[str, Any]:
-    from tqdm import tqdm
-
     from qiattn.torch.language_model import LanguageModel
     from qiattn.torch.switch import enabled
 
     language_model = LanguageModel(name)
     with (
         enabled(language_model.model, config, backend),
-        tqdm(total=max_new_tokens, unit="token", leave=False, disable=None) as bar,
+        progress(total=max_new_tokens, unit="token") as bar,
     ):
         start = time.perf_counter()
         text, tokens = language_model.generate(prompt, max_new_tokens, on_token=bar.update)

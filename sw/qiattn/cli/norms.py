@@ -1,11 +1,12 @@
 """``qiattn norms``: the runtime analysis."""
 
-from importlib import resources
 from pathlib import Path
 
 import click
 
 from qiattn.cli.options import json_option, run_folder_option
+from qiattn.progress import progress
+from qiattn.story import STORY_FILE
 
 
 @click.command()
@@ -23,17 +24,15 @@ def norms(
     models: tuple[str, ...], paths: tuple[Path, ...], output: Path | None, as_json: bool
 ) -> None:
     """Measure the norms that would set a quantum transformer's runtime, in each of MODELS."""
-    from tqdm import tqdm
-
     from qiattn.norms.architectures import architecture_of
     from qiattn.norms.checkpoint import Checkpoint
     from qiattn.norms.measure import measure
     from qiattn.norms.prompts import read_texts
-    from qiattn.testbed.results import Run, unused_folder
-    from qiattn.testbed.sections import conclude
+    from qiattn.runs.sections import conclude
+    from qiattn.runs.store import Run, unused_folder
 
     folder = unused_folder(output, "norms")
-    paths = paths or (Path(str(resources.files("qiattn.demo") / "text.txt")),)
+    paths = paths or (STORY_FILE,)
     texts, checkpoints = read_texts(paths), [Checkpoint(name) for name in dict.fromkeys(models)]
     for checkpoint in checkpoints:
         architecture_of(checkpoint)
@@ -41,6 +40,6 @@ def norms(
     run = Run.create(folder, "norms", "measured", settings)
     for checkpoint in checkpoints:
         samples = measure(checkpoint, texts)
-        run.add(tqdm(samples, checkpoint.name, unit=" matrices", leave=False, disable=None))
+        run.add(progress(samples, desc=checkpoint.name, unit=" matrices"))
     run.finish()
     click.echo(conclude(run, as_json))

@@ -23,11 +23,14 @@ _SETTINGS: dict[str, tuple[Any, str]] = {
     "seed": (int, "Seed of the shuffled order."),
 }
 
+FILE = click.Path(dir_okay=False, path_type=Path)
+FOLDER = click.Path(file_okay=False, path_type=Path)
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 run_folder_option = click.option(
     "-o",
     "--output",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=FOLDER,
     help="A folder for the run.  [default: a new one in runs/]",
 )
 backend_option = click.option(

@@ -8,6 +8,7 @@ import click
 
 from qiattn.backends import opened_backend
 from qiattn.cli.options import (
+    FILE,
     backend_option,
     describe_setting,
     json_option,
@@ -17,11 +18,11 @@ from qiattn.config import Config
 from qiattn.errors import QiattnError
 from qiattn.files import check_writable
 from qiattn.plan import Plan
+from qiattn.progress import progress
 
-_FILE = click.Path(dir_okay=False, path_type=Path)
 _LONGEST_DEFAULT_CONTEXT = 1024
 
-_text_option = click.option("--text", type=_FILE, required=True, help="A UTF-8 text file.")
+_text_option = click.option("--text", type=FILE, required=True, help="A UTF-8 text file.")
 _context_option = click.option(
     "--context",
     type=click.IntRange(min=2),
@@ -37,7 +38,7 @@ _context_option = click.option(
 @backend_option
 @setting_options
 @click.option("--limit", type=float, default=2.0, help="Fail if perplexity rises by more percent.")
-@click.option("--picture", type=_FILE, default="build/heads.png", help="Where the heat maps go.")
+@click.option("--picture", type=FILE, default="build/heads.png", help="Where the heat maps go.")
 @json_option
 def evaluate(
     model: str,
@@ -51,8 +52,6 @@ def evaluate(
     as_json: bool,
 ) -> None:
     """Measure MODEL's perplexity under QI-Attn, beside softmax's on the same windows."""
-    from tqdm import tqdm
-
     from qiattn.quality import evaluate as quality
     from qiattn.quality.picture import save_heat_maps
     from qiattn.quality.windows import cut_windows, read_corpus
@@ -64,7 +63,7 @@ def evaluate(
         loaded = LanguageModel(model)
         context = context or _default_context(loaded.context)
         ids = cut_windows(loaded, corpus, context, windows, least=2)
-        with tqdm(total=2 * len(ids), unit="window", leave=False, disable=None) as bar:
+        with progress(total=2 * len(ids), unit="window") as bar:
             found = quality.evaluate(loaded.model, ids, config, opened, bar.update)
     result = found.comparison
     save_heat_maps(found, f"{model}: perplexity {result}", picture)
@@ -93,7 +92,7 @@ def evaluate(
     type=click.IntRange(min=8),
     help="The most to use; a quarter are held out.  [default: those of 32K tokens]",
 )
-@click.option("-o", "--output", type=_FILE, default="plan.json", help="Where the plan goes.")
+@click.option("-o", "--output", type=FILE, default="plan.json", help="Where the plan goes.")
 @click.option("--force", is_flag=True, help="Replace the output if it exists.")
 @json_option
 def calibrate(
@@ -109,8 +108,6 @@ def calibrate(
     if output.exists() and not force:
         raise QiattnError(f"{output} exists: choose another --output, or add --force")
 
-    from tqdm import tqdm
-
     from qiattn.quality import calibrate as learning
     from qiattn.quality.windows import cut_windows, read_corpus
     from qiattn.torch.language_model import LanguageModel
@@ -121,7 +118,7 @@ def calibrate(
     context, least = context or _default_context(loaded.context), 2 * learning.HELD_OUT
     most = windows or max(learning.TOKENS // context, least)
     ids = cut_windows(loaded, corpus, context, most, least)
-    with tqdm(total=2 * len(ids), unit="window", leave=False, disable=None) as bar:
+    with progress(total=2 * len(ids), unit="window") as bar:
         plan, check = learning.calibrate(loaded.model, model, ids, bar.update)
     if not check.change < 0:
         raise QiattnError(

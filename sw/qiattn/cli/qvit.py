@@ -12,14 +12,15 @@ from qiattn.cli.options import backend_option, json_option, run_folder_option, s
 from qiattn.config import Config
 from qiattn.errors import InputError
 from qiattn.plan import Plan
+from qiattn.progress import progress
 
 if TYPE_CHECKING:
     from qiattn.qvit.jets import Jets
 
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_data = click.argument("data", type=_FILE, nargs=-1, required=True)
+_EXISTING = click.Path(exists=True, dir_okay=False, path_type=Path)
+_data = click.argument("data", type=_EXISTING, nargs=-1, required=True)
 _labels = click.option(
-    "--labels", type=_FILE, help="For a .npy of constituents: a .npy of 0 and 1."
+    "--labels", type=_EXISTING, help="For a .npy of constituents: a .npy of 0 and 1."
 )
 
 
@@ -48,11 +49,9 @@ def train(
     **sizes: Any,
 ) -> None:
     """Train the model and its classical twin on DATA: HDF5, Parquet, .npy or .npz files of jets."""
-    from tqdm import tqdm
-
     from qiattn.qvit import Architecture, JetClassifier, training
-    from qiattn.testbed.results import Run, unused_folder
-    from qiattn.testbed.sections import conclude
+    from qiattn.runs.sections import conclude
+    from qiattn.runs.store import Run, unused_folder
 
     folder = unused_folder(output, "qvit")
     shapes = {"quantum": Architecture(**sizes), "classical": Architecture(quantum=False, **sizes)}
@@ -61,7 +60,7 @@ def train(
     splits = [jets.split(seed) for seed in range(seeds)]
     settings = {"data": [path.name for path in data], "jets": len(jets), "epochs": epochs}
     run = Run.create(folder, "qvit", "measured", settings | sizes)
-    with tqdm(total=len(shapes) * seeds * epochs, unit="epoch", leave=False, disable=None) as bar:
+    with progress(total=len(shapes) * seeds * epochs, unit="epoch") as bar:
 
         def on_epoch(auc: float) -> None:
             bar.set_postfix(validation_auc=auc, refresh=False)
@@ -80,7 +79,7 @@ def train(
 
 
 @qvit.command("eval")
-@click.argument("checkpoint", type=_FILE)
+@click.argument("checkpoint", type=_EXISTING)
 @_data
 @_labels
 @click.option(
@@ -135,12 +134,13 @@ def evaluate(
 
 
 @qvit.command()
-@click.argument("checkpoint", type=_FILE)
+@click.argument("checkpoint", type=_EXISTING)
 @click.option("--load", "x_i", required=True, help="A head's vector x_i, such as 1,0,-2,0,0,0,0,3.")
 @click.option("--unload", "x_j", help="x_j. With it, the circuit measures the attention score.")
 @click.option("--block", type=click.IntRange(min=0), default=0)
 @click.option("--head", type=click.IntRange(min=0), default=0)
-def qasm(checkpoint: Path, x_i: str, x_j: str | None, block: int, head: int) -> None:
+@json_option
+def qasm(checkpoint: Path, x_i: str, x_j: str | None, block: int, head: int, as_json: bool) -> None:
     """Print a trained pyramid, between its loaders, as OpenQASM 2."""
     import torch
 
@@ -161,18 +161,17 @@ def qasm(checkpoint: Path, x_i: str, x_j: str | None, block: int, head: int) -> 
         )
     pyramid = model.attentions()[block].pyramid
     if x_j is None:
-        click.echo(state_circuit(vector(x_i), pyramid, head), nl=False)
+        program = state_circuit(vector(x_i), pyramid, head)
     else:
-        click.echo(attention_circuit(vector(x_i), vector(x_j), pyramid, head), nl=False)
+        program = attention_circuit(vector(x_i), vector(x_j), pyramid, head)
+    click.echo(json.dumps({"qasm": program}) if as_json else program.rstrip("\n"))
 
 
 def _read(paths: tuple[Path, ...], labels: Path | None) -> "Jets":
-    from tqdm import tqdm
-
     from qiattn.qvit.jets import Jets
     from qiattn.qvit.readers import read_jets
 
     if labels and len(paths) > 1:
         raise InputError("--labels goes with one .npy file")
     chunks = (chunk for path in paths for chunk in read_jets(path, labels))
-    return Jets(tqdm(chunks, "reading", unit="chunk", leave=False, disable=None))
+    return Jets(progress(chunks, desc="reading", unit="chunk"))

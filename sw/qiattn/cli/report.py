@@ -6,17 +6,16 @@ from pathlib import Path
 
 import click
 
-from qiattn.cli.options import json_option
+from qiattn.cli.options import FILE, json_option
 from qiattn.errors import InputError
-from qiattn.files import check_writable, write_atomically
-
-_FILE = click.Path(dir_okay=False, path_type=Path)
+from qiattn.files import check_writable, write_text
+from qiattn.progress import progress
 
 
 @click.command()
 @click.argument("runs", nargs=-1, required=True, type=click.Path(path_type=Path))
-@click.option("-o", "--output", type=_FILE, default="report.html", help="Where the page goes.")
-@click.option("--quality", type=_FILE, multiple=True, help="From eval --json. May be repeated.")
+@click.option("-o", "--output", type=FILE, default="report.html", help="Where the page goes.")
+@click.option("--quality", type=FILE, multiple=True, help="From eval --json. May be repeated.")
 @click.option("--dollars-per-hour", default=1.0, help="The system's cost, to price monitoring.")
 @json_option
 def report(
@@ -36,8 +35,6 @@ def report(
         # A slip could otherwise replace a run's own file.
         raise InputError(f"the page's name must end in .html, and {output} does not")
 
-    from tqdm import tqdm
-
     from qiattn.testbed.report.contents import Report
     from qiattn.testbed.report.loading import find_runs, load
     from qiattn.testbed.report.page import render
@@ -45,9 +42,9 @@ def report(
 
     folders, known = find_runs(runs), [Quality.load(path) for path in quality]
     check_writable(output)
-    loaded = map(load, tqdm(folders, unit="run", leave=False, disable=None))
+    loaded = map(load, progress(folders, unit="run"))
     found = Report.of(loaded, known, dollars_per_hour)
-    write_atomically(output, render(found).encode(errors="replace"))
+    write_text(output, render(found))
     if as_json:
         click.echo(json.dumps({"page": str(output)} | found.as_json()))
     else:

@@ -7,10 +7,8 @@ from pathlib import Path
 import click
 
 from qiattn.backends import open_backend
-from qiattn.cli.options import json_option
+from qiattn.cli.options import FILE, json_option
 from qiattn.service.address import DEFAULT_HOST, DEFAULT_PORT
-
-_FILE = click.Path(dir_okay=False, path_type=Path)
 
 
 @click.command()
@@ -18,7 +16,7 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option("--lanes", type=int, help="Logits a cycle, for the model and rtl backends.")
 @click.option("--host", default=DEFAULT_HOST, help="Where to listen. Beyond loopback needs a key.")
 @click.option("--port", type=click.IntRange(0, 65535), default=DEFAULT_PORT, help="0 picks one.")
-@click.option("--key-file", type=_FILE, help="Require this key, on loopback too.")
+@click.option("--key-file", type=FILE, help="Require this key, on loopback too.")
 @json_option
 def serve(
     backend: str, lanes: int | None, host: str, port: int, key_file: Path | None, as_json: bool
@@ -41,11 +39,15 @@ def serve(
 
 
 @click.command()
-@click.option("--key-file", type=_FILE, help="Where to write it.  [default: ~/.config/qiattn/key]")
-def keygen(key_file: Path | None) -> None:
+@click.option("--key-file", type=FILE, help="Where to write it.  [default: ~/.config/qiattn/key]")
+@json_option
+def keygen(key_file: Path | None, as_json: bool) -> None:
     """Create the key that a server and its clients share."""
     from qiattn.service import keys
 
     path = key_file or keys.default_path()
     keys.create(path)
-    click.echo(f"Wrote {path}. Copy it to the same place on the other machine, with scp -p.")
+    if as_json:
+        click.echo(json.dumps({"key_file": str(path)}))
+    else:
+        click.echo(f"Wrote {path}. Copy it to the same place on the other machine, with scp -p.")

@@ -7,8 +7,9 @@ from typing import Any
 
 import click
 
-from qiattn.cli.options import backend_option, json_option
+from qiattn.cli.options import FOLDER, backend_option, json_option
 from qiattn.errors import InputError
+from qiattn.story import STORY
 
 _MAX_WORKERS, _MAX_TIMEOUT_S = 256, 1_000_000
 
@@ -31,7 +32,7 @@ _MAX_WORKERS, _MAX_TIMEOUT_S = 256, 1_000_000
 @click.option(
     "-o",
     "--output",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=FOLDER,
     help="A folder for the run, or one to resume.  [default: a new one in runs/]",
 )
 @json_option
@@ -52,8 +53,8 @@ def sweep(
     STUDY is ablation, overshoot, threshold, negative, needle, or a TOML file. MODEL is
     distilgpt2 by default, or SmolLM2-135M for the needle.
     """
-    from qiattn.testbed.results import SAMPLES, new_folder
-    from qiattn.testbed.sections import conclude
+    from qiattn.runs.sections import conclude
+    from qiattn.runs.store import SAMPLES, new_folder
     from qiattn.testbed.sweep.job import Job
     from qiattn.testbed.sweep.presets import default_model, load_study
     from qiattn.testbed.sweep.runner import run_sweep
@@ -96,8 +97,6 @@ def _corpus(path: Path | None) -> tuple[str, dict[str, Any]]:
 
         text, name = read_corpus(path), path.name
     else:
-        from qiattn.demo.run import TEXT
-
-        text, name = TEXT, f"the demo's story of {len(TEXT.split())} words"
+        text, name = STORY, f"the demo's story of {len(STORY.split())} words"
     digest = hashlib.sha256(text.encode()).hexdigest()
     return text, {"name": name, "bundled": not path, "sha256": digest}

@@ -1,8 +1,15 @@
 """``qiattn verilog``: write the core as one Verilog file."""
 
+import json
 from pathlib import Path
 
+import attrs
 import click
+
+from qiattn.cli.options import json_option
+from qiattn.files import check_writable, write_text
+from qiattn.geometry import Geometry
+from qiattn.progress import notice
 
 
 @click.command()
@@ -15,12 +22,20 @@ import click
     required=True,
     help="The file to write, or - for standard output.",
 )
-def verilog(output: Path, **sizes: int | None) -> None:
+@json_option
+def verilog(output: Path, as_json: bool, **sizes: int | None) -> None:
     """Write the core as Verilog, with the top module qiattn_core."""
-    from qiattn.geometry import Geometry
-    from qiattn_hw.verilog import generate
+    from qiattn_hw.verilog import TOP, generate
 
-    text = generate(Geometry(**{name: size for name, size in sizes.items() if size is not None}))
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with click.open_file(str(output), "w") as file:
-        file.write(text)
+    geometry = Geometry(**{name: size for name, size in sizes.items() if size is not None})
+    if to_file := str(output) != "-":
+        check_writable(output)
+    with notice(f"Generating the {geometry.lanes}-lane core"):
+        text = generate(geometry)
+    if to_file:
+        write_text(output, text)
+    if as_json:
+        where = {"file": str(output)} if to_file else {"verilog": text}
+        click.echo(json.dumps({"top": TOP} | attrs.asdict(geometry) | where))
+    elif not to_file:
+        click.echo(text, nl=False)

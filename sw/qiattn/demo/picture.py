@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from qiattn.backends import Result
 from qiattn.config import Config
+from qiattn.files import write_png
 
 _FAINTEST = 1e-6
 
@@ -59,5 +60,4 @@ class MostChangedHead:
         left.set(title="Before: softmax", xlabel="key token", ylabel="query token")
         middle.set(title="After: QI-Attn, from the simulated core", xlabel="key token")
         right.set(title="After minus before", xlabel="key token")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(path, dpi=130)
+        write_png(path, figure)

@@ -1,22 +1,20 @@
 """Runs a language model on the demo's text, with every attention row checked."""
 
 from collections.abc import Callable
-from importlib import resources
 from pathlib import Path
 from typing import TypeVar
 
 import attrs
 import numpy as np
-from tqdm import tqdm
 
 from qiattn.backends import Backend, Result
+from qiattn.backends.tap import Observer, Tap
 from qiattn.config import Config
 from qiattn.demo.picture import MostChangedHead
-from qiattn.torch.capture import Observer, Tap
+from qiattn.progress import progress
+from qiattn.story import STORY
 from qiattn.torch.language_model import LanguageModel
 from qiattn.torch.switch import enabled
-
-TEXT = resources.files("qiattn.demo").joinpath("text.txt").read_text("utf-8").strip()
 
 _T = TypeVar("_T")
 
@@ -56,7 +54,7 @@ def run_demo(
 ) -> Report:
     """Score and continue the text with attention on ``core``, comparing it with ``golden``."""
     language_model = LanguageModel(name)
-    tokens = language_model.encode(TEXT, room=new_tokens).shape[1]
+    tokens = language_model.encode(STORY, room=new_tokens).shape[1]
     sizes = language_model.model.config
     rows_per_token = sizes.num_hidden_layers * sizes.num_attention_heads
 
@@ -65,12 +63,12 @@ def run_demo(
     ) -> tuple[_T, Stage]:
         stage = Stage()
         before = core.counters()
-        with tqdm(desc=title, total=rows_per_token * queries, unit="row", mininterval=1) as bar:
+        with progress(desc=title, total=rows_per_token * queries, unit="row") as bar:
 
             def check(rows: np.ndarray, config: Config, result: Result) -> None:
                 stage.rows += len(rows)
                 stage.rows_amplified += int(np.count_nonzero(result.steps))
-                stage.rows_differing += _differing(result, golden.run_with_status(rows, config))
+                stage.rows_differing += result.rows_unlike(golden.run_with_status(rows, config))
                 bar.update(len(rows))
 
             with enabled(language_model.model, config, Tap(core, check, *observers)):
@@ -80,10 +78,10 @@ def run_demo(
         return outcome, stage
 
     def score() -> float:
-        return language_model.perplexity(TEXT)
+        return language_model.perplexity(STORY)
 
     def write() -> str:
-        return language_model.generate(TEXT, new_tokens).text
+        return language_model.generate(STORY, new_tokens).text
 
     head = MostChangedHead()
     default_perplexity, default = run("default setting", Config(), tokens, score, head.observe)
@@ -94,7 +92,7 @@ def run_demo(
     return Report(
         model=name,
         tokens=tokens,
-        text_ending=TEXT.rpartition(". ")[2],
+        text_ending=STORY.rpartition(". ")[2],
         continuation=continuation,
         softmax_perplexity=score(),
         default_perplexity=default_perplexity,
@@ -106,9 +104,3 @@ def run_demo(
         rows_differing=sum(stage.rows_differing for stage in stages),
         picture=str(picture),
     )
-
-
-def _differing(result: Result, expected: Result) -> int:
-    """Rows with any different bit, or a different number of steps."""
-    bits_differ = result.probs.view(np.uint16) != expected.probs.view(np.uint16)
-    return int(np.count_nonzero(bits_differ.any(axis=1) | (result.steps != expected.steps)))

@@ -25,3 +25,8 @@ def package_versions() -> dict[str, str | None]:
         name: next((found.version for found in metadata.distributions(name=name)), None)
         for name in _PACKAGES
     }
+
+
+def describe_host() -> dict[str, str | None]:
+    """Both of those, as a run records them."""
+    return describe_machine() | package_versions()

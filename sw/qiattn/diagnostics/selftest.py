@@ -52,8 +52,7 @@ def self_test(backend: Backend) -> SelfTest:
         for lengths in (np.minimum(short, longest), np.array([longest])):
             logits = random_rows(rng, lengths)
             got, expected = (each.run_with_status(logits, config) for each in (backend, model))
-            unlike = (got.probs.view(np.uint16) != expected.probs.view(np.uint16)).any(axis=1)
-            differing += int((unlike | (got.steps != expected.steps)).sum())
+            differing += got.rows_unlike(expected)
             # A NaN in the answer must not pass for a borderline row.
             distances = distance(logits, np.nan_to_num(got.probs, nan=2), config)
             worst = max(worst, float(np.nan_to_num(distances).max()))

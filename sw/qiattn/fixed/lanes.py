@@ -16,6 +16,8 @@ from qiattn.formats import (
     PROB_FRAC,
     PSI_FRAC,
     SCALE_FRAC,
+    SINGLE_BIAS,
+    SINGLE_FRAC,
     SQUARE_DROP,
     SQUARE_FRAC,
     U_FRAC,
@@ -29,8 +31,6 @@ PSI_ROUNDING = 1 << U_FRAC + SCALE_FRAC - PSI_FRAC - 1
 SQUARE_BIAS = 1 << SQUARE_DROP
 
 _MASKED = -(1 << LOGIT_BITS)
-_SINGLE_FRAC = 23
-_SINGLE_BIAS = 127
 
 
 def to_fixed(bits: np.ndarray) -> np.ndarray:
@@ -91,10 +91,10 @@ def to_half(prob: np.ndarray) -> np.ndarray:
     subnormal = (prob + 1) >> 1
     # Binary32 finds the leading bit. A probability too long for it loses bits far below
     # binary16's last, and loses them here so that nothing is rounded twice.
-    prob &= ~(prob >> _SINGLE_FRAC + 1 & 1)
+    prob &= ~(prob >> SINGLE_FRAC + 1 & 1)
     half = prob.astype(np.float32).view(np.int32)
-    cut = _SINGLE_FRAC - HALF_FRAC
-    half += (1 << cut - 1) - (_SINGLE_BIAS + HALF_FRAC << _SINGLE_FRAC)
+    cut = SINGLE_FRAC - HALF_FRAC
+    half += (1 << cut - 1) - (SINGLE_BIAS + HALF_FRAC << SINGLE_FRAC)
     half >>= cut
     half += (subnormal - half) * (prob < 2 << HALF_FRAC)
     return np.asarray(np.minimum(half, HALF_ONE).astype(np.uint16))

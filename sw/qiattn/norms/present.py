@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from qiattn.norms.runtime import ASSUMPTIONS, NORMS, Cost, PowerLaw
-from qiattn.testbed.plots import legend, panels
-from qiattn.testbed.results import Run
-from qiattn.testbed.sections import Section
+from qiattn.runs.plots import legend, panels
+from qiattn.runs.sections import Section
+from qiattn.runs.store import Run
 
 _EXAMPLE_LENGTH = 16_384
 _NAMES = {"spectral": "spectral", "frobenius": "Frobenius"}

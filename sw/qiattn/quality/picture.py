@@ -1,6 +1,5 @@
 """Heat maps of what each head did."""
 
-import io
 import itertools
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from qiattn.files import write_atomically
+from qiattn.files import write_png
 from qiattn.quality.evaluate import Evaluation
 
 
@@ -24,6 +23,4 @@ def save_heat_maps(evaluation: Evaluation, title: str, path: Path) -> None:
         axes.set(title=name, xlabel="head", ylabel="layer")
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    content = io.BytesIO()
-    figure.savefig(content, format="png", dpi=110)
-    write_atomically(path, content.getvalue())
+    write_png(path, figure)

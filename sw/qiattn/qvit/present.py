@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from qiattn.testbed.plots import panels
-from qiattn.testbed.results import Run
-from qiattn.testbed.sections import Section
+from qiattn.runs.plots import panels
+from qiattn.runs.sections import Section
+from qiattn.runs.store import Run
 
 _TITLE = "Quantum vision transformer"
 

@@ -1,7 +1,6 @@
 """Training and scoring the classifier, and its checkpoints."""
 
 import copy
-import io
 import pickle
 from collections.abc import Callable
 from pathlib import Path
@@ -13,8 +12,8 @@ import torch
 from sklearn.metrics import roc_auc_score, roc_curve
 from torch import Tensor
 
-from qiattn.errors import InputError
-from qiattn.files import write_atomically
+from qiattn.errors import InputError, first_line
+from qiattn.files import replacing
 from qiattn.qvit.jets import Jets
 from qiattn.qvit.model import Architecture, JetClassifier
 
@@ -22,6 +21,8 @@ FORMAT, VERSION = "qiattn-qvit", 1
 BATCH, LEARNING_RATE = 32, 5e-4
 #: The false-positive rates at which ROC curves are kept.
 ROC_GRID = np.linspace(0, 1, 201)
+
+_DAMAGE = (EOFError, LookupError, RuntimeError, TypeError, ValueError, pickle.PickleError)
 
 
 class Checkpoint(NamedTuple):
@@ -34,9 +35,9 @@ class Checkpoint(NamedTuple):
     def save(self, path: Path) -> None:
         """Tensors and plain values only."""
         stored = {"format": FORMAT, "version": VERSION, "seed": self.seed, "jets": self.jets}
-        shape, content = attrs.asdict(self.model.architecture), io.BytesIO()
-        torch.save(stored | {"architecture": shape, "state": self.model.state_dict()}, content)
-        write_atomically(path, content.getvalue())
+        shape = attrs.asdict(self.model.architecture)
+        with replacing(path) as draft, draft.open("wb") as file:
+            torch.save(stored | {"architecture": shape, "state": self.model.state_dict()}, file)
 
     @classmethod
     def load(cls, path: Path) -> "Checkpoint":
@@ -48,16 +49,9 @@ class Checkpoint(NamedTuple):
             model = JetClassifier(Architecture(**stored["architecture"]))
             model.load_state_dict(stored["state"])
             return cls(model.eval(), stored["seed"], stored["jets"])
-        except (
-            EOFError,
-            LookupError,
-            RuntimeError,
-            TypeError,
-            ValueError,
-            pickle.PickleError,
-        ) as e:
-            reason = str(e).partition("\n")[0]
-            raise InputError(f"{path} is not a checkpoint of qiattn qvit: {reason}") from e
+        except _DAMAGE as error:
+            reason = first_line(error)
+            raise InputError(f"{path} is not a checkpoint of qiattn qvit: {reason}") from error
 
 
 def step(

@@ -122,8 +122,7 @@ class TcpBackend(TiledBackend):
 
     def _ready_link(self) -> Link:
         """The link, made anew if it broke or a call was cut short, so no stale reply is taken."""
-        if self._closed:
-            raise DeviceError("the backend is closed")
+        self._check_open()
         if not self._link.is_ready():
             self._link.close()
             self._connect()

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from qiattn.backends import Backend
 from qiattn.config import Config
-from qiattn.demo.run import TEXT
 from qiattn.errors import InputError
 from qiattn.plan import Plan
+from qiattn.story import STORY
 from qiattn.testbed.arrivals import Arrivals
-from qiattn.testbed.samples import Server, Service
+from qiattn.testbed.samples import Sampler, Served
 from qiattn.testbed.summary import VARIANTS
 from qiattn.testbed.trace import Request
 from qiattn.testbed.workloads import Workload
@@ -36,9 +36,7 @@ class Bench:
     ) -> None:
         check_setting(language_model.model, config)
         self._loaded, self._config, self._backend = language_model, config, backend
-        self._story = language_model.tokenizer(TEXT, return_tensors="pt", verbose=False).input_ids[
-            0
-        ]
+        self._story = torch.tensor(language_model.tokenizer(STORY, verbose=False).input_ids)
         self._softmax_s = 0.0
 
     def requests(
@@ -56,15 +54,15 @@ class Bench:
 
     def run(self, workload: Workload, requests: list[Request]) -> Iterator[list[dict[str, Any]]]:
         """Each request's two samples. Both variants get the same prompts and the same arrivals."""
-        servers = {variant: Server(variant) for variant in VARIANTS}
+        samplers = {variant: Sampler(variant) for variant in VARIANTS}
         for number, request in enumerate(requests):
             own = sized(workload, request)
             # Each goes first in turn, so that neither always finds the caches warm.
             order = VARIANTS[:: -1 if number % 2 else 1]
             served = {variant: self.serve(variant, own, number) for variant in order}
-            yield [servers[name].sample(request.arrival_s, own, served[name]) for name in VARIANTS]
+            yield [samplers[name].sample(request.arrival_s, own, served[name]) for name in VARIANTS]
 
-    def serve(self, variant: str, workload: Workload, number: int = 0) -> Service:
+    def serve(self, variant: str, workload: Workload, number: int = 0) -> Served:
         """Time one request. Its prompt is a stretch of a story, so that attention is realistic."""
         starts = 37 * (number + torch.arange(workload.batch))[:, None]
         prompt = self._story[(starts + torch.arange(workload.prompt_tokens)) % len(self._story)]
@@ -73,14 +71,14 @@ class Bench:
         with nullcontext() if variant == "softmax" else replaced(model, self._timed_softmax):
             first_s, *between_s = generate(model, prompt, workload.new_tokens)
         if not (backend and before):
-            return Service(first_s, between_s, core_s=self._softmax_s)
+            return Served(first_s, between_s, core_s=self._softmax_s)
         after = backend.timings()
         waiting_s = after.waiting_s - before.waiting_s
         # The server's work may overlap this machine's packing: only what was waited for counts.
         core_s = min(after.backend_s - before.backend_s, waiting_s)
         queue_s = min(after.queue_s - before.queue_s, waiting_s - core_s)
         link_s = waiting_s - core_s - queue_s
-        return Service(first_s, between_s, self._softmax_s - waiting_s, link_s, queue_s, core_s)
+        return Served(first_s, between_s, self._softmax_s - waiting_s, link_s, queue_s, core_s)
 
     def _timed_softmax(self, layer: str) -> Softmax:
         softmax = Softmax.of(settings_for(self._config, layer), self._backend)

@@ -6,7 +6,7 @@ from qiattn.testbed.arrivals import Queue
 from qiattn.testbed.workloads import Workload
 
 
-class Service(NamedTuple):
+class Served(NamedTuple):
     """The seconds that a request took once begun, and the parts that were not the model's."""
 
     first_token_s: float
@@ -22,13 +22,13 @@ class Service(NamedTuple):
         return self.first_token_s + sum(self.between_tokens_s)
 
 
-class Server:
-    """One variant's server, which takes a request at a time."""
+class Sampler:
+    """Makes one variant's samples, as from a server that takes a request at a time."""
 
     def __init__(self, variant: str) -> None:
         self._variant, self._queue, self._served = variant, Queue(), 0
 
-    def sample(self, arrival_s: float, workload: Workload, service: Service) -> dict[str, Any]:
+    def sample(self, arrival_s: float, workload: Workload, service: Served) -> dict[str, Any]:
         """The next request's row of ``samples.jsonl``."""
         total_s = service.total_s
         wait_s = self._queue.wait(arrival_s, total_s)

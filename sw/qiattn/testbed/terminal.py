@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from qiattn.testbed.results import Run
+from qiattn.runs.store import Run
 from qiattn.testbed.summary import PERCENTILES, Estimate, Summary, Variant
 
 BASES = {

@@ -62,6 +62,14 @@ def plain_key(text: str) -> str:
     return text.strip().lower().replace("-", "_").replace(" ", "_")
 
 
+def plain_keys(table: dict[str, Any]) -> dict[str, Any]:
+    """A file's table, however its keys were spelt."""
+    keyed = {plain_key(key): value for key, value in table.items()}
+    if len(keyed) < len(table):
+        raise InputError("a key is given twice, in different spellings")
+    return keyed
+
+
 #: The limits and the allowed violations are the paper's. It gives no sizes: those are ours.
 PRESETS = {
     name: Workload(name=name, limit_ms=limit, allowed_percent=allowed, prompt_tokens=prompt)
@@ -86,10 +94,7 @@ def load_workload(name: str) -> Workload:
         table = tomllib.loads(text)
         if len(table) == 1 and isinstance(inner := next(iter(table.values())), dict):
             table = inner  # all under one heading
-        values = {plain_key(key): value for key, value in table.items()}
-        if len(values) < len(table):
-            raise InputError("a key is given twice, in different spellings")
-        fields = attrs.fields_dict(Workload)
+        values, fields = plain_keys(table), attrs.fields_dict(Workload)
         if unknown := sorted(values.keys() - fields.keys()):
             raise InputError(f"{unknown[0]} is not one of the keys {', '.join(fields)}")
         if missing := sorted({"limit_ms", "allowed_percent"} - values.keys()):

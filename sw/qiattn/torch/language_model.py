@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from qiattn.errors import InputError
+from qiattn.errors import InputError, first_line
 
 
 class Continuation(NamedTuple):
@@ -28,7 +28,7 @@ class LanguageModel:
             )
             self.tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         except (OSError, ValueError) as error:
-            reason = str(error).strip().partition("\n")[0]
+            reason = first_line(error)
             if name.startswith(("/", ".")) and not Path(name).is_dir():
                 reason = "there is no such folder"  # transformers would fault it as a hub name
             raise InputError(f"cannot load the language model {name!r}: {reason}") from error

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qiattn.backends.base import head_configs
-from qiattn.config import Config
+from qiattn.config import Config, head_configs
 from qiattn.errors import InputError
 from qiattn.logits import MASK_GAP
 from qiattn.settings import stop_rule

@@ -10,7 +10,7 @@ import pandas as pd
 from qiattn.errors import InputError
 from qiattn.testbed import terminal
 from qiattn.testbed.report.advice import VERDICTS, Advice, advise, milliseconds
-from qiattn.testbed.report.loading import BASES, LeftOut, Sweep, Timed
+from qiattn.testbed.report.loading import BASES, Findings, LeftOut, Timed
 from qiattn.testbed.report.monitoring import HOW_TO_GET, PAPER_DOLLARS, Payoff, payoffs
 from qiattn.testbed.report.quality import Quality
 
@@ -24,7 +24,7 @@ class Report:
     """The runs, and what follows from them. ``notes`` name what was given and not used."""
 
     timed: list[Timed]
-    sweeps: list[Sweep]
+    studies: list[Findings]
     left_out: list[LeftOut]
     notes: list[str]
     advice: list[Advice]
@@ -33,7 +33,7 @@ class Report:
     @classmethod
     def of(
         cls,
-        loaded: Iterable[Timed | Sweep | LeftOut],
+        loaded: Iterable[Timed | Findings | LeftOut],
         known: Sequence[Quality],
         dollars_per_hour: float,
     ) -> "Report":
@@ -52,7 +52,7 @@ class Report:
         ]
         return cls(
             timed=timed,
-            sweeps=[each for each in runs if isinstance(each, Sweep)],
+            studies=[each for each in runs if isinstance(each, Findings)],
             left_out=left_out,
             notes=notes,
             advice=advise(timed, known),
@@ -62,7 +62,7 @@ class Report:
     def as_json(self) -> dict[str, Any]:
         """Every run's summary, the advice and the penalties."""
 
-        def named(each: Timed | Sweep) -> dict[str, Any]:
+        def named(each: Timed | Findings) -> dict[str, Any]:
             state = {name: getattr(each.run, name) for name in ("kind", "basis", "complete")}
             return {"run": str(each.run.folder)} | state
 
@@ -76,7 +76,7 @@ class Report:
             "sweeps": [
                 named(each)
                 | {"basis": each.basis, "sections": [section.title for section in each.sections]}
-                for each in self.sweeps
+                for each in self.studies
             ],
             "left_out": {str(folder): reason for folder, reason in self.left_out},
             "notes": self.notes,
@@ -90,7 +90,7 @@ class Report:
             blocks = [terminal.describe(each.run, each.summary) for each in self.timed]
         else:
             blocks = [self._overview()]
-        for run, sections, _basis in self.sweeps:
+        for run, sections, _basis in self.studies:
             state = "" if run.complete else ", interrupted"
             blocks.append(f"The {run.kind} run in {run.folder}{state}")
             for title, text, table, _ in sections:

@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import attrs
 import numpy as np
 import pandas as pd
 
 from qiattn.errors import InputError
+from qiattn.runs.sections import PRESENTERS, Section, sections_of
+from qiattn.runs.store import Basis, Kind, Run, folder_of, holds_run
 from qiattn.testbed import terminal
-from qiattn.testbed.results import DESCRIPTION, SAMPLES, Run
-from qiattn.testbed.sections import PRESENTERS, Section, sections_of
 from qiattn.testbed.summary import PARTS, VARIANTS, Summary, summarise
 from qiattn.testbed.workloads import Workload
 
@@ -144,15 +144,15 @@ class Timed:
         return None if self.simulated else max(PARTS, key=parts_s.__getitem__)
 
 
-class Sweep(NamedTuple):
-    """A sweep or another study, and its sections. One that runs no model is computed."""
+class Findings(NamedTuple):
+    """A study of any kind, and its sections. One that runs no model is computed."""
 
     run: Run
     sections: list[Section]
     basis: str
 
     @classmethod
-    def of(cls, run: Run) -> "Sweep":
+    def of(cls, run: Run) -> "Findings":
         """From as many points as it finished."""
         is_computed = run.kind == "sweep" and not run.settings["model"]
         return cls(run, sections_of(run), "computed" if is_computed else run.basis)
@@ -171,8 +171,8 @@ def find_runs(places: Iterable[Path]) -> list[Path]:
     for place in places:
         if not place.exists():
             raise InputError(f"{place} does not exist")
-        folder = place.parent if place.name in (DESCRIPTION, SAMPLES) else place
-        folders = [folder] if _is_run(folder) else sorted(filter(_is_run, folder.glob("*")))
+        folder = folder_of(place)
+        folders = [folder] if holds_run(folder) else sorted(filter(holds_run, folder.glob("*")))
         if not folders:
             raise InputError(f"{place} holds no run: make one with qiattn bench, project or sweep")
         found |= {each.resolve(): each for each in folders}
@@ -181,18 +181,14 @@ def find_runs(places: Iterable[Path]) -> list[Path]:
     return list(found.values())
 
 
-def load(folder: Path) -> Timed | Sweep | LeftOut:
+def load(folder: Path) -> Timed | Findings | LeftOut:
     """One run, or why it cannot be used."""
     try:
         with _damage_named():
             run = Run.load(folder)
-            if run.basis not in terminal.BASES or run.kind not in (
-                "bench",
-                "projection",
-                *PRESENTERS,
-            ):
+            if run.basis not in get_args(Basis) or run.kind not in get_args(Kind):
                 raise ValueError(f"its kind and basis are {run.kind!r} and {run.basis!r}")
-            return Sweep.of(run) if run.kind in PRESENTERS else Timed.of(run)
+            return Findings.of(run) if run.kind in PRESENTERS else Timed.of(run)
     except InputError as error:
         return LeftOut(folder, str(error))
 
@@ -207,10 +203,6 @@ def _damage_named() -> Iterator[None]:
         raise InputError(f"the run is damaged: it lacks {error}") from error
     except (AttributeError, TypeError, ValueError) as error:
         raise InputError(f"the run is damaged: {error}") from error
-
-
-def _is_run(folder: Path) -> bool:
-    return (folder / DESCRIPTION).exists() or (folder / SAMPLES).exists()
 
 
 def _checked(kind: Any, stored: dict[str, Any]) -> Any:

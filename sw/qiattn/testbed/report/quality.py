@@ -10,7 +10,7 @@ import attrs
 
 from qiattn.errors import InputError
 from qiattn.files import read_text
-from qiattn.testbed.deployment import SHAPES
+from qiattn.testbed.assumptions import SHAPES
 from qiattn.testbed.report.loading import Timed
 from qiattn.testbed.summary import Estimate
 

@@ -8,7 +8,7 @@ import attrs
 from dask.system import CPU_COUNT
 
 from qiattn.backends import opened_backend
-from qiattn.diagnostics.machine import describe_machine, package_versions
+from qiattn.diagnostics.machine import describe_host
 from qiattn.testbed.sweep.mass import measure_mass
 from qiattn.testbed.sweep.study import Point
 
@@ -34,7 +34,7 @@ def prepare(job: Job, points: list[Point]) -> tuple[bool, dict[str, Any]]:
             from qiattn.testbed.sweep import language
 
             language.check_fits(language.load_model(job.model), job.text, points)
-        return bool(backend and backend.simulated), describe_machine() | package_versions()
+        return bool(backend and backend.simulated), describe_host()
 
 
 def measure(job: Job, point: Point, sharing: int) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from time import perf_counter
 import numpy as np
 
 from qiattn.backends import Backend
-from qiattn.testbed.samples import Server, Service
+from qiattn.testbed.samples import Sampler, Served
 from qiattn.testbed.summary import VARIANTS, exact_rate
 from qiattn.testbed.sweep.columns import bounded, timing_columns
 from qiattn.testbed.sweep.haystack import Task, make_task, retrieve
@@ -27,7 +27,7 @@ def measure_needle(
     def shown(task: Task) -> list[str]:
         return retrieve(task.passages, task.question) if point["retrieval"] else task.passages
 
-    def answer(variant: str, task: Task) -> tuple[bool, Service]:
+    def answer(variant: str, task: Task) -> tuple[bool, Served]:
         new_tokens = count(task.question + task.answer) - count(task.question)
         switch = enabled(loaded.model, config_of(point), backend or "torch")
         with nullcontext() if variant == "softmax" else switch:
@@ -35,7 +35,7 @@ def measure_needle(
             prompt = task.prompt(shown(task))
             text = loaded.generate(prompt, new_tokens, lambda: times.append(perf_counter())).text
         first_s, *between_s = np.diff(times).tolist()
-        return text.strip().startswith(task.answer.strip()), Service(first_s, between_s)
+        return text.strip().startswith(task.answer.strip()), Served(first_s, between_s)
 
     room = point["context"] - len(loaded.tokenizer("").input_ids)
     tasks = [make_task(n, point["difficulty"], room, count) for n in range(point["requests"])]
@@ -50,10 +50,10 @@ def measure_needle(
     columns = {"needle_retrieved": float(np.mean([task.needle in shown(task) for task in tasks]))}
     requests, workload = [], workload_of(point)
     for variant in VARIANTS:
-        server = Server(variant)
+        sampler = Sampler(variant)
         right, services = zip(*(each[variant] for each in answers), strict=True)
         columns |= bounded(f"{variant}_accuracy", exact_rate(np.array(right)))
         for arrival, service in zip(arrivals, services, strict=True):
-            sample = server.sample(arrival.arrival_s, workload, service)
+            sample = sampler.sample(arrival.arrival_s, workload, service)
             requests.append(sample | {"new_tokens": 1 + len(service.between_tokens_s)})
     return columns | timing_columns(requests, point["limit_ms"])

@@ -8,9 +8,9 @@ import pandas as pd
 from matplotlib.colors import LogNorm, SymLogNorm
 
 from qiattn.config import ORDERS, Config
-from qiattn.testbed import plots
-from qiattn.testbed.results import Run
-from qiattn.testbed.sections import Section
+from qiattn.runs import plots
+from qiattn.runs.sections import Section
+from qiattn.runs.store import Run
 from qiattn.testbed.sweep import paper
 from qiattn.testbed.sweep.study import Study
 from qiattn.testbed.terminal import BASES

@@ -9,12 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
-from qiattn.errors import DeviceError, QiattnError
-from qiattn.testbed.results import Run
+from qiattn.errors import DeviceError, QiattnError, first_line
+from qiattn.progress import progress
+from qiattn.runs.store import Run
+from qiattn.testbed.sweep.folder import earlier_run, held
 from qiattn.testbed.sweep.job import Job, measure, prepare
-from qiattn.testbed.sweep.store import earlier_run, held
 from qiattn.testbed.sweep.study import Study
 from qiattn.testbed.sweep.workers import Worker
 
@@ -52,7 +51,7 @@ def run_sweep(
                 run.machine, run.complete = run.machine if done else machine, False
                 run.save()
                 results = _finished(list(map(task, missing)), workers, job.timeout_s)
-                with tqdm(total=len(points), initial=len(done), leave=False, disable=None) as bar:
+                with progress(total=len(points), initial=len(done)) as bar:
                     for index, found in results:
                         run.add([{"point": missing[index]} | points[missing[index]] | found])
                         bar.update()
@@ -104,7 +103,7 @@ def _failure(name: str, future: Future[Any]) -> QiattnError | None:
         return _died(name)
     if error is None:
         return None
-    reason = str(error).strip().partition("\n")[0]
+    reason = first_line(error)
     if isinstance(error, QiattnError):
         return QiattnError(f"{name}: {reason}")
     return QiattnError(f"{name} failed with {type(error).__name__}: {reason}")

@@ -13,7 +13,7 @@ from qiattn.config import Config
 from qiattn.errors import InputError
 from qiattn.files import read_text
 from qiattn.testbed.arrivals import Arrivals
-from qiattn.testbed.workloads import PRESETS, Workload, plain_key
+from qiattn.testbed.workloads import PRESETS, Workload, plain_key, plain_keys
 
 MEASUREMENTS = ("quality", "latency", "mass", "needle")
 DIFFICULTIES = ("easy", "medium", "hard")
@@ -126,12 +126,12 @@ def read_study(path: Path) -> Study:
     """A TOML file of ``measure`` and axes. Each ``[[grid]]`` adds its own axes to those."""
     text = read_text(path, _MAX_FILE_BYTES)
     try:
-        shared = _keyed(tomllib.loads(text))
+        shared = plain_keys(tomllib.loads(text))
         measure, grids = shared.pop("measure", []), _listed(shared.pop("grid", {}))
         if not grids or not all(isinstance(grid, dict) for grid in grids):
             raise InputError("grid must be a table, [grid], or several, [[grid]]")
         # With its suffix, the name cannot be taken for a ready-made study's.
-        return Study.of(f"{path.stem}.toml", measure, [shared | _keyed(grid) for grid in grids])
+        return Study.of(f"{path.stem}.toml", measure, [shared | plain_keys(grid) for grid in grids])
     except ValueError as error:
         raise InputError(f"{path}: {error}") from error
 
@@ -183,13 +183,6 @@ def _check(point: Point) -> None:
 
 def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple | range) else [value]
-
-
-def _keyed(table: dict[str, Any]) -> dict[str, Any]:
-    keyed = {plain_key(key): value for key, value in table.items()}
-    if len(keyed) < len(table):
-        raise InputError("a key is given twice, in different spellings")
-    return keyed
 
 
 def _parsed(text: str) -> Any:

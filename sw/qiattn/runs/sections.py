@@ -1,6 +1,5 @@
 """A study's findings, in the one form that the terminal and the report both show."""
 
-import io
 import json
 from importlib import import_module
 from typing import NamedTuple
@@ -8,8 +7,8 @@ from typing import NamedTuple
 import pandas as pd
 from matplotlib.figure import Figure
 
-from qiattn.files import write_atomically
-from qiattn.testbed.results import Run
+from qiattn.files import write_png
+from qiattn.runs.store import Run
 
 #: For each kind of study, the module whose ``sections(run)`` presents it.
 PRESENTERS = {
@@ -41,9 +40,7 @@ def conclude(run: Run, as_json: bool) -> str:
     """Save a study's plots in its folder, and give what its command prints."""
     found = sections_of(run)
     for number, figure in enumerate((each.figure for each in found if each.figure), 1):
-        picture = io.BytesIO()
-        figure.savefig(picture, format="png", dpi=110)
-        write_atomically(run.folder / f"figure-{number}.png", picture.getvalue())
+        write_png(run.folder / f"figure-{number}.png", figure)
     if not as_json:
         return "\n\n".join([*map(str, found), f"Saved, with plots, in {run.folder}"])
     described = [

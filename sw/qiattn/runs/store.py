@@ -14,9 +14,9 @@ from typing import Any, Literal
 import attrs
 import pandas as pd
 
-from qiattn.diagnostics.machine import describe_machine, package_versions
+from qiattn.diagnostics.machine import describe_host
 from qiattn.errors import InputError
-from qiattn.files import read_text, write_atomically
+from qiattn.files import read_text, write_text
 
 FORMAT, VERSION = "qiattn-run", 1
 DESCRIPTION, SAMPLES = "run.json", "samples.jsonl"
@@ -41,7 +41,7 @@ class Run:
     kind: Kind
     basis: Basis
     settings: dict[str, Any]
-    machine: dict[str, Any] = attrs.field(factory=lambda: describe_machine() | package_versions())
+    machine: dict[str, Any] = attrs.field(factory=describe_host)
     started: str = attrs.field(factory=lambda: time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()))
     details: dict[str, Any] = attrs.field(factory=dict)
     complete: bool = False
@@ -58,7 +58,7 @@ class Run:
     @classmethod
     def load(cls, folder: Path) -> "Run":
         """Open a run, by its folder or by either of its files."""
-        folder = folder.parent if folder.name in (DESCRIPTION, SAMPLES) else folder
+        folder = folder_of(folder)
         text = read_text(folder / DESCRIPTION, _MAX_BYTES)
         try:
             stored = json.loads(text)
@@ -72,7 +72,7 @@ class Run:
         """Write ``run.json`` again."""
         stored = {"format": FORMAT, "version": VERSION} | attrs.asdict(self)
         del stored["folder"]
-        write_atomically(self.folder / DESCRIPTION, json.dumps(stored, indent=1) + "\n")
+        write_text(self.folder / DESCRIPTION, json.dumps(stored, indent=1) + "\n")
 
     def add(self, samples: Iterable[Mapping[str, Any]]) -> None:
         """Append samples that belong together, in one write."""
@@ -95,9 +95,19 @@ class Run:
             raise InputError(f"{self.folder / SAMPLES} is damaged: {error}") from error
 
 
+def folder_of(place: Path) -> Path:
+    """A run may be named by either of its files."""
+    return place.parent if place.name in (DESCRIPTION, SAMPLES) else place
+
+
+def holds_run(folder: Path) -> bool:
+    """Whether it has one, or a part of one."""
+    return (folder / DESCRIPTION).exists() or (folder / SAMPLES).exists()
+
+
 def check_unused(folder: Path) -> None:
     """Refuse a folder that holds a run."""
-    if (folder / DESCRIPTION).exists() or (folder / SAMPLES).exists():
+    if holds_run(folder):
         raise InputError(f"{folder} holds a run already: choose another --output")
 
 

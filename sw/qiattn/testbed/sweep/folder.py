@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 
 from qiattn.errors import InputError
 from qiattn.files import check_writable
-from qiattn.testbed.results import DESCRIPTION, SAMPLES, Run, check_unused
+from qiattn.runs.store import DESCRIPTION, SAMPLES, Run, check_unused
 
 
 @contextmanager

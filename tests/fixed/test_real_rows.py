@@ -4,9 +4,20 @@ import torch
 
 from qiattn import Config, open_backend, reference
 from qiattn.accuracy import distance
-from qiattn.demo.run import TEXT
-from qiattn.torch.capture import capture_rows
+from qiattn.backends.tap import Tap
+from qiattn.story import STORY
 from qiattn.torch.language_model import LanguageModel
+from qiattn.torch.switch import enabled
+
+
+def capture_rows(model, ids):
+    """Each layer's attention logits under plain softmax, as a backend would be sent them."""
+    layers = []
+    with open_backend("torch") as backend, torch.no_grad():
+        tap = Tap(backend, lambda rows, config, result: layers.append(rows.copy()))
+        with enabled(model, Config(iterations=0), tap):
+            model(ids)
+    return layers
 
 
 def test_captured_rows_are_the_logits_of_eager_attention(tiny_language_model):
@@ -26,7 +37,7 @@ def test_captured_rows_are_the_logits_of_eager_attention(tiny_language_model):
 def real_rows(request):
     """4,000 rows drawn from all layers, heads and positions of a pretrained model."""
     language_model = LanguageModel(request.param)
-    rows = np.concatenate(capture_rows(language_model.model, language_model.encode(TEXT)))
+    rows = np.concatenate(capture_rows(language_model.model, language_model.encode(STORY)))
     return np.random.default_rng(0).choice(rows, 4000, replace=False)
 
 
