@@ -1,5 +1,7 @@
 """What counts as an array of logits, and as a mask within one."""
 
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -9,7 +11,7 @@ from qiattn.formats import HALF_FRAC, HALF_INF, HALF_NEG_INF, SINGLE_BIAS, SINGL
 #: A logit more than this far below its row's largest is a mask, as -inf is.
 MASK_GAP = 1024.0
 
-# Blocks of this many logits keep the conversion's temporaries in the processor's cache.
+# Blocks of this many logits keep numpy's temporaries in the processor's cache.
 _BLOCK_LOGITS = 1 << 16
 #: The binary32 exponent field of binary16's least normal number.
 _LEAST_EXPONENT = SINGLE_BIAS - 14
@@ -39,15 +41,19 @@ def check_logits(logits: ArrayLike) -> np.ndarray:
     return array
 
 
+def row_blocks(shape: Sequence[int], most_logits: int = _BLOCK_LOGITS) -> Iterator[slice]:
+    """The rows of a two-dimensional array, a few at a time, and at least one."""
+    size = max(1, most_logits // shape[1])
+    return (slice(start, start + size) for start in range(0, shape[0], size))
+
+
 def to_binary16(rows: np.ndarray) -> np.ndarray:
     """Checked rows as contiguous binary16. Those of another type lose their maximum first."""
     if rows.dtype == np.float16:
         return np.ascontiguousarray(rows)
     half = np.empty(rows.shape, np.float16)
     wide_type = np.promote_types(rows.dtype, np.float32)
-    block_rows = max(1, _BLOCK_LOGITS // rows.shape[1])
-    for start in range(0, len(rows), block_rows):
-        block = slice(start, start + block_rows)
+    for block in row_blocks(rows.shape):
         wide = rows[block].astype(wide_type, order="C", copy=False)
         # Binary16 is finest near zero, so that is where the logits that matter go.
         # On short rows, reduceat is twice as quick as max.

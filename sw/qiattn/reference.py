@@ -4,9 +4,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from qiattn.config import Config
-from qiattn.logits import MASK_GAP, check_logits
+from qiattn.logits import MASK_GAP, check_logits, row_blocks
 
 _PROBABILITY_FLOOR = 1e-20
+_BLOCK_LOGITS = 1 << 14
 
 
 def reference(
@@ -17,11 +18,13 @@ def reference(
     ``least_rise`` is for finding near ties: ``optimal`` and ``guarded`` then go on only while the
     mean marked amplitude rises by more than it. The operator's own value is 0.
     """
-    array = check_logits(logits).astype(np.float64)
+    array = check_logits(logits)
     rows = array.reshape(-1, array.shape[-1])
-    output = np.zeros_like(rows)
-    has_live = np.isfinite(rows).any(axis=1)
-    output[has_live] = _Rows(rows[has_live], config, least_rise).run()
+    output = np.zeros(rows.shape)
+    for block in row_blocks(rows.shape, _BLOCK_LOGITS):
+        wide = rows[block].astype(np.float64)
+        has_live = np.isfinite(wide).any(axis=1)
+        output[block][has_live] = _Rows(wide[has_live], config, least_rise).run()
     return output.reshape(array.shape)
 
 
@@ -58,6 +61,8 @@ class _Rows:
                 trial = self.step(trial)
             going &= self.marked_sum(trial) > self.marked_sum(psi) + self.least_sum_rise
             going &= self.marked_sum(self.output(trial)) - self.marked_sum(self.p) <= budget
+            if not going.any():
+                break
             psi = np.where(going, trial, psi)
         return psi
 

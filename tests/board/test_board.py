@@ -1,24 +1,18 @@
 """Runs the board's side in .board, an environment like a PYNQ image's. `make test` creates it."""
 
 import json
-import subprocess
 
 import pytest
 
-from running import BOARD_PYTHON, invoke, output_of
+from running import BOARD_PYTHON, invoke, output_of, serving
 
 ON_THE_BOARD = [BOARD_PYTHON, "-m", "qiattn_sim.board"]
 
 
 @pytest.fixture
 def address():
-    command = [*ON_THE_BOARD, "qiattn", "serve", "--port=0", "--json"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
-        try:
-            yield json.loads(server.stdout.readline())["address"]
-        finally:
-            server.terminate()
-        assert server.wait(timeout=30) == 0
+    with serving(*ON_THE_BOARD, "qiattn", "serve") as address:
+        yield address
 
 
 def test_the_driver():

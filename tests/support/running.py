@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 
 from click.testing import CliRunner
@@ -35,3 +36,14 @@ def output_of(*command, **options):
     done = run(*command, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+@contextmanager
+def serving(*command):
+    """The address of a `qiattn serve` that this command starts, on a free port."""
+    with subprocess.Popen([*command, "--port=0", "--json"], stdout=subprocess.PIPE) as server:
+        try:
+            yield json.loads(server.stdout.readline())["address"]
+        finally:
+            server.terminate()
+        assert server.wait(timeout=30) == 0

@@ -6,10 +6,8 @@ from qiattn import fixed
 from qiattn.backends.base import Backend, Result, sent_lengths
 from qiattn.config import Config
 from qiattn.geometry import LONGEST_ROW, Geometry
+from qiattn.logits import row_blocks
 from qiattn.settings import quantise
-
-# Blocks of this many logits keep the model's int64 temporaries in the processor's cache.
-_BLOCK_LOGITS = 1 << 16
 
 
 class ModelBackend(Backend):
@@ -23,9 +21,7 @@ class ModelBackend(Backend):
         settings = quantise(config)
         lengths = sent_lengths(rows)
         result = Result.zeros(rows.shape)
-        block_rows = _BLOCK_LOGITS // rows.shape[1]
-        for start in range(0, len(rows), block_rows):
-            block = slice(start, start + block_rows)
+        for block in row_blocks(rows.shape):
             width = lengths[block].max()
             result.probs[block, :width], result.steps[block] = fixed.run(
                 rows[block, :width], settings

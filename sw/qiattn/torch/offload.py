@@ -10,7 +10,7 @@ from torch import Tensor
 from qiattn.backends import Backend
 from qiattn.config import Config
 from qiattn.errors import InputError
-from qiattn.logits import MASK_GAP
+from qiattn.logits import MASK_GAP, row_blocks
 
 # On the CPU, blocks of this many logits keep the conversion's temporary in the cache.
 _BLOCK_LOGITS = 1 << 18
@@ -41,9 +41,8 @@ def to_binary16(logits: Tensor) -> Tensor:
         return _centred(logits).half()
     rows = logits.reshape(-1, logits.shape[-1])
     half = torch.empty_like(rows, dtype=torch.float16, memory_format=torch.contiguous_format)
-    block_rows = max(1, _BLOCK_LOGITS // rows.shape[1])
-    for start in range(0, len(rows), block_rows):
-        half[start : start + block_rows] = _centred(rows[start : start + block_rows])
+    for block in row_blocks(rows.shape, _BLOCK_LOGITS):
+        half[block] = _centred(rows[block])
     return half.view(logits.shape)
 
 
