@@ -8,8 +8,9 @@ import pytest
 from scipy import stats
 
 from qiattn.testbed.arrivals import Queue, bursts
+from qiattn.testbed.intervals import Estimate, Resamples, exact_rate
 from qiattn.testbed.samples import Sampler, Served
-from qiattn.testbed.summary import VARIANTS, estimate, summarise
+from qiattn.testbed.summary import VARIANTS, summarise
 from qiattn.testbed.workloads import Workload
 
 WORKLOAD = Workload(name="w", limit_ms=1000, allowed_percent=1, new_tokens=1)
@@ -76,7 +77,7 @@ def test_intervals_hold_although_a_queues_waits_are_not_independent():
         waits = np.array(
             [queue.wait(at, 1) for at in bursts(np.random.default_rng(seed), 3000, 0.6)]
         )
-        found = estimate(lambda rows, waits=waits: waits[rows].mean(), len(waits))
+        found = Estimate.of(Resamples(len(waits)).mean(waits))
         covered += found.low < 0.6 / (2 * 0.4) < found.high
     assert covered >= 52
 
@@ -91,3 +92,22 @@ def test_bursts_keep_the_rate_and_bunch_the_arrivals():
     gaps = np.diff(bursts(np.random.default_rng(0), 100_000, per_s=20, size=5))
     assert gaps.mean() == pytest.approx(1 / 20, rel=0.03)
     assert gaps.std() > 2 * gaps.mean()
+
+
+@pytest.mark.parametrize("requests", [2, 3, 19, 64, 1013])
+def test_resampled_figures_are_those_of_the_resamples_laid_out(requests):
+    values = np.random.default_rng(requests).exponential(size=requests).round(2)  # with ties
+    blocks = np.array_split(values, min(20, requests))
+    draws = np.random.default_rng(0).integers(len(blocks), size=(400, len(blocks)))
+    laid_out = [values, *(np.concatenate([blocks[each] for each in draw]) for draw in draws)]
+    resamples = Resamples(requests)
+    np.testing.assert_allclose(resamples.mean(values), [each.mean() for each in laid_out])
+    for percent in (0, 50, 95, 100):
+        expected = [np.percentile(each, percent) for each in laid_out]
+        np.testing.assert_allclose(resamples.percentile(values, percent), expected)
+
+
+@pytest.mark.parametrize("hits", [0, 1, 17, 40])
+def test_the_exact_rate_is_scipys(hits):
+    expected = hits / 40, *stats.binomtest(hits, 40).proportion_ci()
+    assert exact_rate(np.arange(40) < hits) == pytest.approx(expected)

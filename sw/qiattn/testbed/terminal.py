@@ -3,7 +3,8 @@
 import pandas as pd
 
 from qiattn.runs.store import Run
-from qiattn.testbed.summary import PERCENTILES, Estimate, Summary, Variant
+from qiattn.testbed.intervals import Estimate
+from qiattn.testbed.summary import PERCENTILES, Summary, Variant
 
 BASES = {
     "measured": "Measured on this machine",

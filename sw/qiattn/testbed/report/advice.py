@@ -5,9 +5,10 @@ from typing import Any, Literal, NamedTuple
 
 import attrs
 
+from qiattn.testbed.intervals import Estimate
 from qiattn.testbed.report.loading import BASES, NAMES, Timed
 from qiattn.testbed.report.quality import Quality, quality_of
-from qiattn.testbed.summary import Estimate, Variant
+from qiattn.testbed.summary import Variant
 
 Verdict = Literal["softmax", "host", "offload", "none"]
 VERDICTS = {

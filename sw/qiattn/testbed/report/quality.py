@@ -11,8 +11,8 @@ import attrs
 from qiattn.errors import InputError
 from qiattn.files import read_text
 from qiattn.testbed.assumptions import SHAPES
+from qiattn.testbed.intervals import Estimate
 from qiattn.testbed.report.loading import Timed
-from qiattn.testbed.summary import Estimate
 
 _MAX_FILE_BYTES = 16 << 20
 

@@ -4,7 +4,8 @@ from typing import Any
 
 import pandas as pd
 
-from qiattn.testbed.summary import Estimate, summarise
+from qiattn.testbed.intervals import Estimate
+from qiattn.testbed.summary import summarise
 
 
 def bounded(name: str, found: Estimate, scale: float = 1) -> dict[str, float]:

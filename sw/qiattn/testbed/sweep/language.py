@@ -15,7 +15,7 @@ from qiattn.errors import InputError
 from qiattn.quality.evaluate import Comparison, score
 from qiattn.quality.windows import cut_windows
 from qiattn.testbed.bench import Bench
-from qiattn.testbed.summary import Estimate
+from qiattn.testbed.intervals import Estimate
 from qiattn.testbed.sweep.columns import bounded, timing_columns
 from qiattn.testbed.sweep.study import Point, arrivals_of, config_of, workload_of
 from qiattn.torch.language_model import LanguageModel

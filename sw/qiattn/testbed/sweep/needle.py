@@ -7,8 +7,9 @@ from time import perf_counter
 import numpy as np
 
 from qiattn.backends import Backend
+from qiattn.testbed.intervals import exact_rate
 from qiattn.testbed.samples import Sampler, Served
-from qiattn.testbed.summary import VARIANTS, exact_rate
+from qiattn.testbed.summary import VARIANTS
 from qiattn.testbed.sweep.columns import bounded, timing_columns
 from qiattn.testbed.sweep.haystack import Task, make_task, retrieve
 from qiattn.testbed.sweep.study import Point, arrivals_of, config_of, workload_of
