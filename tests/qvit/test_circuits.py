@@ -77,7 +77,7 @@ def test_each_score_is_the_chance_of_measuring_the_first_wire(head):
         assert state(program).probabilities([0])[1] == pytest.approx(scores[i, j].item(), abs=1e-9)
 
 
-@pytest.mark.parametrize("wires", [2, 3, 4, 9, 64])
+@pytest.mark.parametrize("wires", [2, 3, 4, 9, 17, 18, 33, 70])
 def test_a_pyramid_is_its_gates_in_turn_and_is_orthogonal(wires):
     pyramid, x = Pyramid(wires), torch.randn(3, wires)
     order = [wire for _, wire in pyramid_gates(wires)]

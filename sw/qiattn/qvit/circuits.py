@@ -12,6 +12,8 @@ from qiattn.errors import InputError
 
 MAX_WIRES = 256
 
+_BLOCK_SIDE = 16
+
 
 def rotate(first: Tensor, second: Tensor, angle: Tensor) -> tuple[Tensor, Tensor]:
     """What an RBS gate does to the amplitudes of its two wires."""
@@ -95,23 +97,39 @@ class Pyramid(nn.Module):
         layer, wire = torch.tensor(pyramid_gates(wires)).T
         shape = (len(wire),) if heads is None else (heads, len(wire))
         self.angles = nn.Parameter(torch.empty(shape).uniform_(-math.pi, math.pi))
+        # Multiplying whole layers would take n^4 operations. So the gates are cut along both
+        # diagonals into blocks, each on few wires, and in an order in which they may act.
+        diagonals = torch.stack([layer + wire, layer - wire], 1) // (2 * _BLOCK_SIDE)
+        blocks, block = diagonals.unique(dim=0, return_inverse=True)
+        self._span = span = min(2 * _BLOCK_SIDE, wires)
+        first_wires = ((blocks[:, 0] - blocks[:, 1] - 1) * _BLOCK_SIDE + 1).clamp(0, wires - span)
+        self._first_wires = first_wires.tolist()
+        layer, wire = layer - diagonals.sum(1) * _BLOCK_SIDE, wire - first_wires[block]
         # A power of two, so that the layers multiply in pairs.
         layers = 1 << int(layer.max()).bit_length()
-        corner = (layer * wires + wire) * wires + wire
-        places = torch.cat([corner, corner + 1, corner + wires, corner + wires + 1])
+        corner = ((block * layers + layer) * span + wire) * span + wire
+        places = torch.cat([corner, corner + 1, corner + span, corner + span + 1])
         self.register_buffer("_places", places, persistent=False)
-        identities = torch.eye(wires).expand(*shape[:-1], layers, -1, -1).flatten(-3)
+        identities = torch.eye(span).expand(*shape[:-1], len(blocks) * layers, -1, -1).flatten(-3)
         self.register_buffer("_identities", identities, persistent=False)
 
     def matrix(self) -> Tensor:
         """W, which takes a column of amplitudes through the circuit."""
         cos, sin = self.angles.cos(), self.angles.sin()
         layers = self._identities.index_copy(-1, self._places, torch.cat([cos, -sin, sin, cos], -1))
-        layers = layers.view(-1, self.wires, self.wires)
-        while len(layers) > self.angles.shape[:-1].numel():
+        heads, span = self.angles.shape[:-1], self._span
+        layers = layers.view(-1, span, span)
+        while len(layers) > heads.numel() * len(self._first_wires):
             earlier, later = layers.unflatten(0, (-1, 2)).unbind(1)
             layers = torch.bmm(later, earlier)
-        return layers.view(*self.angles.shape[:-1], self.wires, self.wires)
+        if len(self._first_wires) == 1:
+            return layers.view(*heads, span, span)
+        matrix = torch.eye(self.wires).to(layers).expand(*heads, -1, -1)
+        blocks = layers.view(*heads, -1, span, span).unbind(-3)
+        for first, block in zip(self._first_wires, blocks, strict=True):
+            above, inside, below = matrix.tensor_split((first, first + span), -2)
+            matrix = torch.cat([above, block @ inside, below], -2)
+        return matrix
 
     def forward(self, amplitudes: Tensor) -> Tensor:
         check_width(amplitudes, self.wires)
