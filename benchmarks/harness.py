@@ -110,7 +110,7 @@ def _projection_error(context: int, mb_s: float, requests: int) -> float:
         ]
         link = Link.measured("throttled", timings, SHAPES["tinyllama"].heads * context)
         deployment = Deployment(shape=SHAPES["tinyllama"], context=context, link=link)
-        samples = project(deployment, _WORKLOAD, Arrivals(), requests).samples[1::2]
+        samples = list(project(deployment, _WORKLOAD, Arrivals(), requests).samples)[1::2]
         real = _real_latencies(backend, deployment, [sample["arrival_s"] for sample in samples])
     projected = [sample["latency_s"] for sample in samples]
     ours, theirs = (1e3 * np.percentile(each, [50, 95]) for each in (projected, real))
@@ -144,7 +144,7 @@ def main(requests: int, model: str) -> None:
     largest = Deployment(
         shape=SHAPES["llama-2-7b"], context=16_384, link=LINKS["ethernet"], shared_load=0.9
     )
-    (seconds,) = medians([partial(project, largest, _WORKLOAD, Arrivals())], 1, 1)
+    (seconds,) = medians([lambda: list(project(largest, _WORKLOAD, Arrivals()).samples)], 1, 1)
     click.echo(
         f"10,000 requests of Llama-2-7B at 16K, 90% shared, are projected in {seconds:.1f} s"
     )

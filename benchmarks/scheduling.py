@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from tqdm.contrib.itertools import product
 
 from qiattn.board.design import CLOCK_MHZ
-from qiattn.files import write_png
+from qiattn.files import write_picture
 from qiattn.rtos.layout import Policy
 from qiattn_sim.rtos.system import System
 from qiattn_sim.rtos.traffic import (
@@ -64,7 +64,7 @@ def _plot(rates: dict[tuple[float, Policy], list[float]], path: Path) -> None:
         axes.grid(alpha=0.3)
     panels[0].set_ylabel("late or refused, % (simulated)")
     panels[0].legend()
-    write_png(path, figure)
+    write_picture(path, figure)
 
 
 @click.command(help=__doc__)

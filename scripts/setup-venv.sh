@@ -18,4 +18,5 @@ if [ ! -x "$venv/bin/pip" ]; then
     "$python" -m venv "$venv"
 fi
 echo "Installing qiattn and its Python packages into $venv"
-"$venv/bin/pip" install --quiet --constraint constraints.txt --editable '.[dev]'
+quiet=$([ -t 1 ] || echo --quiet) # it takes minutes, so a terminal gets pip's progress
+"$venv/bin/pip" install $quiet --constraint constraints.txt --editable '.[dev]'

@@ -15,6 +15,11 @@ from qiattn.errors import MissingToolError, QiattnError
 #: Older Verilators ignore cocotb's writes without a word.
 OLDEST = {"verilator": "5.036", "yosys": "0.60"}
 _ERROR_LINES = 20
+_DEBIAN_PACKAGES = {
+    "cc": "gcc",
+    "c++": "g++",
+    "arm-none-eabi-gcc": "gcc-arm-none-eabi libnewlib-arm-none-eabi",
+}
 
 
 class Tool(NamedTuple):
@@ -36,8 +41,8 @@ def find(name: str) -> Tool:
                 return Tool(Path(found).resolve(), version[0])
             too_old = f" ({found} is {version[0] if version else 'of no known version'})"
     raise MissingToolError(
-        f"{name} {OLDEST[name]} or later is needed{too_old}: run `make setup` in the qiattn "
-        f"checkout, or `conda install -c conda-forge {name}`"
+        f"{name} {OLDEST[name]} or later is needed on PATH{too_old}: run `conda install -c "
+        f"conda-forge {name}`, or `make setup` in a checkout and use its .venv"
     )
 
 
@@ -56,7 +61,8 @@ def run(command: Sequence[str | Path], *, timeout_s: float, cwd: Path | None = N
             errors="replace",
         )
     except FileNotFoundError as error:
-        raise MissingToolError(f"{name} is needed, and is not on PATH: install it") from error
+        remedy = f"on Debian or Ubuntu, apt install {_DEBIAN_PACKAGES.get(name, name)}"
+        raise MissingToolError(f"{name} is needed, and is not on PATH: {remedy}") from error
     except subprocess.TimeoutExpired as error:
         raise QiattnError(f"{name} did not finish in {timeout_s:.0f} s") from error
     if done.returncode:

@@ -62,7 +62,8 @@ def cached(name: str, build: Callable[[Path], Path]) -> Path:
 def make_variables() -> str:
     """Makes Verilator use the system's compiler: conda-forge's own needs an activated shell."""
     compiler = os.environ.get("CXX", "c++")
-    tools.run([compiler, "--version"], timeout_s=60)
+    for program in (compiler, "make"):  # Verilator would not say which is missing
+        tools.run([program, "--version"], timeout_s=60)
     return f"CXX={compiler} LINK={compiler} AR=ar RANLIB=ranlib"
 
 
@@ -81,7 +82,7 @@ def _compile(geometry: Geometry, folder: Path) -> Path:
     from qiattn_hw.verilog import TOP, generate  # Amaranth is slow to import, and seldom needed
 
     verilator = tools.find("verilator")
-    with notice(f"Compiling the {geometry.lanes}-lane core with Verilator, once"):
+    with notice(f"Compiling the {geometry.lanes}-lane core with Verilator, once: about 20 s"):
         (folder / "core.v").write_text(generate(geometry))
         for source in (_GLUE, GLUE_HEADER, WAIVERS):
             shutil.copy(source, folder)

@@ -90,9 +90,10 @@ class Deployment:
 
 @attrs.frozen(kw_only=True)
 class Projection:
-    """Each request's two samples, and what belongs to none of them."""
+    """Each request's two samples, made as they are asked for, and what belongs to none of them."""
 
-    samples: list[dict[str, Any]]
+    requests: int
+    samples: Iterator[dict[str, Any]]
     details: dict[str, Any]
 
 
@@ -134,7 +135,7 @@ def project(
         "break_even_host_logits_per_s": layers * d.layer_logits / (packing_s + link_s + core_s),
         "link_matches_core_mb_s": megabytes / core_s,
     }
-    return Projection(samples=list(samples()), details=details)
+    return Projection(requests=len(requests), samples=samples(), details=details)
 
 
 def _system(deployment: Deployment) -> System:

@@ -1,5 +1,5 @@
 """``python -m qiattn`` is the ``qiattn`` command."""
 
-from qiattn.cli import main
+from qiattn.cli import run
 
-main(prog_name="qiattn")
+run()

@@ -4,6 +4,7 @@ import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 # The others need transformers, which needs 3.11.
 _EXTRAS_FOR_PYTHON_3_10 = {"rtl"}
@@ -52,4 +53,10 @@ def needing(extra: str | None, user: str) -> Iterator[None]:
 
 def first_line(error: BaseException) -> str:
     """The gist of a library's message, which may run on for a page."""
-    return str(error).strip().partition("\n")[0]
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def why_unreadable(model: str, error: BaseException) -> str:
+    """transformers would fault a missing folder as a bad name on the hub."""
+    is_missing = model.startswith(("/", ".")) and not Path(model).exists()
+    return "there is no such folder" if is_missing else first_line(error)

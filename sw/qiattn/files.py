@@ -28,13 +28,14 @@ def read_text(path: Path, max_bytes: int) -> str:
 
 
 def check_writable(path: Path) -> None:
-    """Make the file's folder, so that a bad place shows before long work and not after it."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot make the folder {path.parent}: {error.strerror}") from error
-    if path.is_dir() or not os.access(path if _is_stream(path) else path.parent, os.W_OK):
-        raise InputError(f"cannot write {path}")
+    """So that a bad place shows before long work, and not after it. Nothing is made."""
+    folder = next(each for each in path.absolute().parents if os.path.lexists(each))
+    if not folder.is_dir():
+        raise InputError(f"cannot write {path}: {folder} is not a folder")
+    if not os.access(folder, os.X_OK) or not (os.access(folder, os.W_OK) or _is_stream(path)):
+        raise InputError(f"cannot write {path}: no permission for {folder}")
+    if path.is_dir():
+        raise InputError(f"cannot write {path}: it is a folder")
 
 
 @contextmanager
@@ -45,6 +46,7 @@ def replacing(path: Path) -> Iterator[Path]:
         return
     path = path.resolve() if path.is_symlink() else path
     check_writable(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         yield draft
@@ -59,10 +61,12 @@ def write_text(path: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8", errors="replace")
 
 
-def write_png(path: Path, figure: "Figure") -> None:
-    """Whole or not at all."""
+def write_picture(path: Path, figure: "Figure") -> None:
+    """Whole or not at all: in the format of its suffix, or else as PNG."""
+    suffix = path.suffix.lower().removeprefix(".")
     with replacing(path) as draft:
-        figure.savefig(draft, format="png", dpi=110)
+        known = suffix in figure.canvas.get_supported_filetypes()
+        figure.savefig(draft, format=suffix if known else "png", dpi=110)
 
 
 def _is_stream(path: Path) -> bool:

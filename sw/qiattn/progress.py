@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
+LOADING = "Loading PyTorch"
+
 
 def progress(items: Iterable[Any] | None = None, **options: Any) -> Any:
     """A tqdm bar over ``items``, or one to update."""

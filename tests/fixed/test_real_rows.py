@@ -5,7 +5,7 @@ import torch
 from qiattn import Config, open_backend, reference
 from qiattn.accuracy import distance
 from qiattn.backends.tap import Tap
-from qiattn.story import STORY
+from qiattn.texts import STORY
 from qiattn.torch.language_model import LanguageModel
 from qiattn.torch.switch import enabled
 

@@ -6,7 +6,7 @@ import transformers as hf
 import qiattn
 from qiattn import Config, InputError, Plan
 from qiattn.quality.evaluate import Comparison
-from qiattn.story import STORY
+from qiattn.texts import STORY
 from qiattn.torch import enable
 from qiattn.torch.language_model import LanguageModel
 from running import invoke

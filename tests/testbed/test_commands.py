@@ -91,7 +91,7 @@ def test_an_interrupted_run_keeps_what_it_has(run_bench, tmp_path, monkeypatch):
         return real(*arguments)
 
     monkeypatch.setattr(bench, "generate", generate)
-    assert "are in run" in run_bench(code=1)
+    assert "What finished is in run" in run_bench(code=1)
     with (tmp_path / "run/samples.jsonl").open("a") as file:
         file.write('{"variant": "soft')
     run = Run.load(tmp_path / "run")

@@ -1,5 +1,7 @@
 """The ``qiattn`` command. Commands import torch and Amaranth only when they run."""
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -94,3 +96,12 @@ def main(ctx: click.Context) -> None:
     ctx.obj.enter_context(needing(_EXTRAS.get(command), f"qiattn {command}"))
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they would clutter a log
+
+
+def run() -> None:
+    """:func:`main`, as a process of its own."""
+    # torch and transformers make a million objects that last. Searching them for garbage, as
+    # they are imported and again at the end, would take a third of a short command's time.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+    main(prog_name="qiattn")

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from functools import wraps
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,23 +12,27 @@ import click
 
 from qiattn.backends import opened_backend
 from qiattn.cli.options import (
+    Number,
     backend_option,
     describe_setting,
     json_option,
     run_folder_option,
     setting_options,
+    those_given,
 )
+from qiattn.cli.recording import recording
 from qiattn.config import Config
 from qiattn.errors import InputError
 from qiattn.plan import Plan
-from qiattn.progress import progress
+from qiattn.progress import LOADING, notice, progress
 
 if TYPE_CHECKING:
     from qiattn.runs.store import Run
     from qiattn.testbed.arrivals import Arrivals
     from qiattn.testbed.workloads import Workload
 
-_POSITIVE = click.FloatRange(min=0, min_open=True)
+_BATCH = 1000
+_POSITIVE = Number(min=0, min_open=True)
 _RUN_OPTIONS = [
     click.option(
         "--workload",
@@ -61,10 +66,8 @@ def _run_options(command: Callable[..., None]) -> Callable[..., None]:
         from qiattn.testbed.arrivals import Arrivals
         from qiattn.testbed.workloads import load_workload
 
-        given: Any = {name: options.pop(name) for name in ("load", "burst", "trace")} | {
-            "per_s": rate
-        }
-        given = {name: value for name, value in given.items() if value is not None}
+        pace = {name: options.pop(name) for name in ("load", "burst", "trace")}
+        given = those_given(pace | {"per_s": rate})
         if {"per_s", "load"} <= given.keys() or ("trace" in given and len(given) > 1):
             raise InputError("give one of --rate, --load and --trace; a trace takes no --burst")
         folder = unused_folder(output, command.__name__)
@@ -100,28 +103,24 @@ def bench(
     **sizes: Any,
 ) -> None:
     """Time MODEL with QI-Attn beside softmax, on 100 requests by default."""
-    from qiattn.runs.store import Run
-    from qiattn.testbed.bench import Bench
-    from qiattn.torch.language_model import LanguageModel
+    with notice(LOADING):
+        from qiattn.runs.store import Run
+        from qiattn.testbed.bench import Bench
+        from qiattn.torch.language_model import LanguageModel
 
-    workload = attrs.evolve(workload, **{k: size for k, size in sizes.items() if size is not None})
+    workload = attrs.evolve(workload, **those_given(sizes))
     with opened_backend(backend) as opened:
         timed = Bench(LanguageModel(model), config, opened)
-        laid_out = timed.requests(workload, arrivals, requests, warm_up)
-        settings = {"model": model, "backend": backend.partition("://")[0]} | describe_setting(
-            config
-        )
+        with notice("Warming up"):
+            laid_out = timed.requests(workload, arrivals, requests, warm_up)
+        settings: dict[str, Any] = {"model": model, "backend": backend.partition("://")[0]}
+        settings |= describe_setting(config)
         settings |= {"workload": attrs.asdict(workload), "arrivals": attrs.asdict(arrivals)}
         basis: Any = "simulator" if opened and opened.simulated else "measured"
-        run = Run.create(folder, "bench", basis, settings)
-        pairs = timed.run(workload, laid_out)
-        try:
+        with recording(Run.create(folder, "bench", basis, settings)) as run:
+            pairs = timed.run(workload, laid_out)
             for pair in progress(pairs, total=len(laid_out), unit="request"):
                 run.add(pair)
-        except BaseException:
-            click.echo(f"The requests that finished are in {folder}", err=True)
-            raise
-    run.finish()
     _show(run, as_json)
 
 
@@ -130,14 +129,12 @@ def bench(
 @click.option("--context", default=1024, help="Tokens in the cache, up to 16,384.")
 @click.option("--link", default="ethernet", help="ethernet, board, or a file from doctor --json.")
 @click.option("--link-mb-s", type=_POSITIVE, help="In place of the link's rate.")
-@click.option("--ddr-mb-s", type=click.FloatRange(min=160), help="The board's.  [default: 1575]")
+@click.option("--ddr-mb-s", type=Number(min=160), help="The board's.  [default: 1575]")
 @click.option("--host-ms", type=_POSITIVE, help="A token with softmax.  [default: an RTX 3080's]")
 @click.option(
     "--host-logits-per-s", type=_POSITIVE, help="The host's softmax.  [default: the same]"
 )
-@click.option(
-    "--shared-load", type=click.FloatRange(0, 1.2), help="Of the core, by others' prefills."
-)
+@click.option("--shared-load", type=Number(0, 1.2), help="Of the core, by others' prefills.")
 @click.option("--policy", type=click.Choice(["fifo", "priority", "edf"]), default="priority")
 @_run_options
 def project(
@@ -169,14 +166,16 @@ def project(
         shape=shape,
         context=context,
         policy=Policy[policy.upper()],
-        **{name: value for name, value in figures.items() if value is not None},
+        **those_given(figures),
     )
-    found = projection.project(deployment, workload, arrivals, requests)
+    with notice("Projecting"):
+        found = projection.project(deployment, workload, arrivals, requests)
     settings = {"model": model, "deployment": attrs.asdict(deployment) | {"policy": policy}}
     settings |= {"workload": attrs.asdict(workload), "arrivals": attrs.asdict(arrivals)}
-    run = Run.create(folder, "projection", "projected", settings)
-    run.add(found.samples)
-    run.finish(**found.details)
+    with recording(Run.create(folder, "projection", "projected", settings)) as run:
+        for _ in progress(range(0, found.requests, _BATCH), unit="request", unit_scale=_BATCH):
+            run.add(islice(found.samples, 2 * _BATCH))
+        run.details = found.details
     _show(run, as_json)
 
 

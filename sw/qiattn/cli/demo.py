@@ -11,7 +11,7 @@ from qiattn.backends import open_backend
 from qiattn.cli.options import FILE, json_option
 from qiattn.errors import DeviceError
 from qiattn.files import check_writable
-from qiattn.progress import notice
+from qiattn.progress import LOADING, notice
 
 if TYPE_CHECKING:
     from qiattn.demo.run import Report, Stage
@@ -33,7 +33,7 @@ def demo(model: str, lanes: int, picture: Path, as_json: bool) -> None:
     """Run MODEL through the simulated core, checking every row against the fixed-point model."""
     check_writable(picture)
     with open_backend("rtl", lanes=lanes) as core, open_backend("model", lanes=lanes) as golden:
-        with notice("Loading PyTorch"):
+        with notice(LOADING):
             from qiattn.demo.run import run_demo
 
         report = run_demo(model, core, golden, picture=picture, new_tokens=_NEW_TOKENS)

@@ -16,7 +16,7 @@ from qiattn.cli.options import (
 )
 from qiattn.config import Config
 from qiattn.plan import Plan
-from qiattn.progress import progress
+from qiattn.progress import LOADING, notice, progress
 
 
 @click.command()
@@ -58,8 +58,9 @@ def generate(
 def _continue(
     name: str, prompt: str, max_new_tokens: int, config: Config | Plan, backend: str | Backend
 ) -> dict[str, Any]:
-    from qiattn.torch.language_model import LanguageModel
-    from qiattn.torch.switch import enabled
+    with notice(LOADING):
+        from qiattn.torch.language_model import LanguageModel
+        from qiattn.torch.switch import enabled
 
     language_model = LanguageModel(name)
     with (

@@ -5,8 +5,9 @@ from pathlib import Path
 import click
 
 from qiattn.cli.options import json_option, run_folder_option
-from qiattn.progress import progress
-from qiattn.story import STORY_FILE
+from qiattn.cli.recording import recording
+from qiattn.progress import LOADING, notice, progress
+from qiattn.texts import STORY_FILE
 
 
 @click.command()
@@ -24,12 +25,13 @@ def norms(
     models: tuple[str, ...], paths: tuple[Path, ...], output: Path | None, as_json: bool
 ) -> None:
     """Measure the norms that would set a quantum transformer's runtime, in each of MODELS."""
-    from qiattn.norms.architectures import architecture_of
-    from qiattn.norms.checkpoint import Checkpoint
-    from qiattn.norms.measure import measure
-    from qiattn.norms.prompts import read_texts
-    from qiattn.runs.sections import conclude
-    from qiattn.runs.store import Run, unused_folder
+    with notice(LOADING):
+        from qiattn.norms.architectures import architecture_of
+        from qiattn.norms.checkpoint import Checkpoint
+        from qiattn.norms.measure import measure
+        from qiattn.norms.prompts import read_texts
+        from qiattn.runs.sections import conclude
+        from qiattn.runs.store import Run, unused_folder
 
     folder = unused_folder(output, "norms")
     paths = paths or (STORY_FILE,)
@@ -37,9 +39,7 @@ def norms(
     for checkpoint in checkpoints:
         architecture_of(checkpoint)
     settings = {"models": [each.name for each in checkpoints], "texts": [p.name for p in paths]}
-    run = Run.create(folder, "norms", "measured", settings)
-    for checkpoint in checkpoints:
-        samples = measure(checkpoint, texts)
-        run.add(progress(samples, desc=checkpoint.name, unit=" matrices"))
-    run.finish()
+    with recording(Run.create(folder, "norms", "measured", settings)) as run:
+        for checkpoint in checkpoints:
+            run.add(progress(measure(checkpoint, texts), desc=checkpoint.name, unit=" matrices"))
     click.echo(conclude(run, as_json))

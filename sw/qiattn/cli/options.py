@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import math
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
@@ -36,6 +37,22 @@ run_folder_option = click.option(
 backend_option = click.option(
     "--backend", default="torch", help="torch, model, rtl, rtos, pynq or tcp://HOST:PORT."
 )
+
+
+class Number(click.FloatRange):
+    """NaN would pass the test of any range."""
+
+    name = "number"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        if math.isnan(number := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a number.", param, ctx)
+        return number
+
+
+def those_given(options: dict[str, Any]) -> dict[str, Any]:
+    """So that the others take the defaults of whatever they are passed to."""
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def setting_options(command: Callable[..., None]) -> Callable[..., None]:

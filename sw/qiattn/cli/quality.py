@@ -9,6 +9,7 @@ import click
 from qiattn.backends import opened_backend
 from qiattn.cli.options import (
     FILE,
+    Number,
     backend_option,
     describe_setting,
     json_option,
@@ -18,7 +19,7 @@ from qiattn.config import Config
 from qiattn.errors import QiattnError
 from qiattn.files import check_writable
 from qiattn.plan import Plan
-from qiattn.progress import progress
+from qiattn.progress import LOADING, notice, progress
 
 _LONGEST_DEFAULT_CONTEXT = 1024
 
@@ -37,7 +38,9 @@ _context_option = click.option(
 @click.option("--windows", type=click.IntRange(min=2), default=32, help="The most to score.")
 @backend_option
 @setting_options
-@click.option("--limit", type=float, default=2.0, help="Fail if perplexity rises by more percent.")
+@click.option(
+    "--limit", type=Number(min=-100), default=2.0, help="Fail if perplexity rises by more percent."
+)
 @click.option("--picture", type=FILE, default="build/heads.png", help="Where the heat maps go.")
 @json_option
 def evaluate(
@@ -52,10 +55,11 @@ def evaluate(
     as_json: bool,
 ) -> None:
     """Measure MODEL's perplexity under QI-Attn, beside softmax's on the same windows."""
-    from qiattn.quality import evaluate as quality
-    from qiattn.quality.picture import save_heat_maps
-    from qiattn.quality.windows import cut_windows, read_corpus
-    from qiattn.torch.language_model import LanguageModel
+    with notice(LOADING):
+        from qiattn.quality import evaluate as quality
+        from qiattn.quality.picture import save_heat_maps
+        from qiattn.quality.windows import cut_windows, read_corpus
+        from qiattn.torch.language_model import LanguageModel
 
     corpus = read_corpus(text)
     check_writable(picture)
@@ -108,9 +112,10 @@ def calibrate(
     if output.exists() and not force:
         raise QiattnError(f"{output} exists: choose another --output, or add --force")
 
-    from qiattn.quality import calibrate as learning
-    from qiattn.quality.windows import cut_windows, read_corpus
-    from qiattn.torch.language_model import LanguageModel
+    with notice(LOADING):
+        from qiattn.quality import calibrate as learning
+        from qiattn.quality.windows import cut_windows, read_corpus
+        from qiattn.torch.language_model import LanguageModel
 
     corpus = read_corpus(text)
     check_writable(output)
@@ -120,16 +125,18 @@ def calibrate(
     ids = cut_windows(loaded, corpus, context, most, least)
     with progress(total=2 * len(ids), unit="window") as bar:
         plan, check = learning.calibrate(loaded.model, model, ids, bar.update)
-    if not check.change < 0:
+    if helps := check.change < 0:
+        plan.save(output)
+    if as_json:
+        written = {"plan": str(output) if helps else None, "context": context}
+        click.echo(json.dumps(written | attrs.asdict(check)))
+    elif helps:
+        click.echo(f"Perplexity, measured on {check.windows} held-out windows: {check}")
+        click.echo(f"Wrote {output}. Use it with --plan, or qiattn.Plan.load")
+    if not helps:
         raise QiattnError(
             f"no plan was written, because held-out perplexity did not fall: {check}. Try more text"
         )
-    plan.save(output)
-    if as_json:
-        click.echo(json.dumps({"plan": str(output), "context": context} | attrs.asdict(check)))
-    else:
-        click.echo(f"Perplexity, measured on {check.windows} held-out windows: {check}")
-        click.echo(f"Wrote {output}. Use it with --plan, or qiattn.Plan.load")
 
 
 def _default_context(longest: int | None) -> int:

@@ -9,10 +9,11 @@ import click
 
 from qiattn.backends import opened_backend
 from qiattn.cli.options import backend_option, json_option, run_folder_option, setting_options
+from qiattn.cli.recording import recording
 from qiattn.config import Config
 from qiattn.errors import InputError
 from qiattn.plan import Plan
-from qiattn.progress import progress
+from qiattn.progress import LOADING, notice, progress
 
 if TYPE_CHECKING:
     from qiattn.qvit.jets import Jets
@@ -49,9 +50,10 @@ def train(
     **sizes: Any,
 ) -> None:
     """Train the model and its classical twin on DATA: HDF5, Parquet, .npy or .npz files of jets."""
-    from qiattn.qvit import Architecture, JetClassifier, training
-    from qiattn.runs.sections import conclude
-    from qiattn.runs.store import Run, unused_folder
+    with notice(LOADING):
+        from qiattn.qvit import Architecture, JetClassifier, training
+        from qiattn.runs.sections import conclude
+        from qiattn.runs.store import Run, unused_folder
 
     folder = unused_folder(output, "qvit")
     shapes = {"quantum": Architecture(**sizes), "classical": Architecture(quantum=False, **sizes)}
@@ -59,8 +61,10 @@ def train(
     jets = _read(data, labels)
     splits = [jets.split(seed) for seed in range(seeds)]
     settings = {"data": [path.name for path in data], "jets": len(jets), "epochs": epochs}
-    run = Run.create(folder, "qvit", "measured", settings | sizes)
-    with progress(total=len(shapes) * seeds * epochs, unit="epoch") as bar:
+    with (
+        recording(Run.create(folder, "qvit", "measured", settings | sizes)) as run,
+        progress(total=len(shapes) * seeds * epochs, unit="epoch") as bar,
+    ):
 
         def on_epoch(auc: float) -> None:
             bar.set_postfix(validation_auc=auc, refresh=False)
@@ -74,7 +78,6 @@ def train(
                 (validation, _), (test, roc) = (training.score(model, jets, s) for s in split[1:])
                 found = {"validation_auc": validation, "test_auc": test, "roc": roc}
                 run.add([{"model": name, "seed": seed} | found])
-    run.finish()
     click.echo(conclude(run, as_json))
 
 
@@ -101,11 +104,12 @@ def evaluate(
 
     On the jets that it was trained on, only its test split is scored.
     """
-    import numpy as np
-    import torch
+    with notice(LOADING):
+        import numpy as np
+        import torch
 
-    from qiattn.qvit.training import Checkpoint, score
-    from qiattn.torch.attention import Softmax
+        from qiattn.qvit.training import Checkpoint, score
+        from qiattn.torch.attention import Softmax
 
     if isinstance(config, Plan):
         raise InputError("a plan is for a language model: give settings instead")
@@ -142,10 +146,11 @@ def evaluate(
 @json_option
 def qasm(checkpoint: Path, x_i: str, x_j: str | None, block: int, head: int, as_json: bool) -> None:
     """Print a trained pyramid, between its loaders, as OpenQASM 2."""
-    import torch
+    with notice(LOADING):
+        import torch
 
-    from qiattn.qvit.qasm import attention_circuit, state_circuit
-    from qiattn.qvit.training import Checkpoint
+        from qiattn.qvit.qasm import attention_circuit, state_circuit
+        from qiattn.qvit.training import Checkpoint
 
     def vector(text: str) -> torch.Tensor:
         try:

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from qiattn.backends import open_backend
-from qiattn.cli.options import FILE, json_option
+from qiattn.cli.options import FILE, json_option, those_given
 from qiattn.service.address import DEFAULT_HOST, DEFAULT_PORT
 
 
@@ -24,7 +24,7 @@ def serve(
     """Serve a backend as tcp://HOST:PORT, until Ctrl-C."""
     from qiattn.service.server import Server
 
-    options = {} if lanes is None else {"lanes": lanes}
+    options = those_given({"lanes": lanes})
     # The port first: a second server must fail before it reprograms the first one's board.
     with Server(host, port, key_file) as server, open_backend(backend, **options) as opened:
         for number in (signal.SIGINT, signal.SIGTERM):

@@ -9,7 +9,7 @@ import click
 
 from qiattn.cli.options import FOLDER, backend_option, json_option
 from qiattn.errors import InputError
-from qiattn.story import STORY
+from qiattn.texts import STORY
 
 _MAX_WORKERS, _MAX_TIMEOUT_S = 256, 1_000_000
 
@@ -54,7 +54,7 @@ def sweep(
     distilgpt2 by default, or SmolLM2-135M for the needle.
     """
     from qiattn.runs.sections import conclude
-    from qiattn.runs.store import SAMPLES, new_folder
+    from qiattn.runs.store import holds_run, new_folder
     from qiattn.testbed.sweep.job import Job
     from qiattn.testbed.sweep.presets import default_model, load_study
     from qiattn.testbed.sweep.runner import run_sweep
@@ -79,7 +79,7 @@ def sweep(
     try:
         run = run_sweep(study, job, settings | {"text": described, "where": where}, folder, opened)
     except BaseException as error:
-        if not isinstance(error, InputError) and (folder / SAMPLES).exists():
+        if not isinstance(error, InputError) and holds_run(folder):
             click.echo(f"Finished points are kept: run this again with -o {folder}", err=True)
         raise
     if as_json:

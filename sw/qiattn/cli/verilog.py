@@ -6,7 +6,7 @@ from pathlib import Path
 import attrs
 import click
 
-from qiattn.cli.options import json_option
+from qiattn.cli.options import json_option, those_given
 from qiattn.files import check_writable, write_text
 from qiattn.geometry import Geometry
 from qiattn.progress import notice
@@ -27,7 +27,7 @@ def verilog(output: Path, as_json: bool, **sizes: int | None) -> None:
     """Write the core as Verilog, with the top module qiattn_core."""
     from qiattn_hw.verilog import TOP, generate
 
-    geometry = Geometry(**{name: size for name, size in sizes.items() if size is not None})
+    geometry = Geometry(**those_given(sizes))
     if to_file := str(output) != "-":
         check_writable(output)
     with notice(f"Generating the {geometry.lanes}-lane core"):

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from qiattn.backends import Result
 from qiattn.config import Config
-from qiattn.files import write_png
+from qiattn.files import write_picture
 
 _FAINTEST = 1e-6
 
@@ -60,4 +60,4 @@ class MostChangedHead:
         left.set(title="Before: softmax", xlabel="key token", ylabel="query token")
         middle.set(title="After: QI-Attn, from the simulated core", xlabel="key token")
         right.set(title="After minus before", xlabel="key token")
-        write_png(path, figure)
+        write_picture(path, figure)

@@ -6,13 +6,15 @@ from typing import TypeVar
 
 import attrs
 import numpy as np
+import torch
 
 from qiattn.backends import Backend, Result
 from qiattn.backends.tap import Observer, Tap
 from qiattn.config import Config
 from qiattn.demo.picture import MostChangedHead
 from qiattn.progress import progress
-from qiattn.story import STORY
+from qiattn.quality.windows import losses
+from qiattn.texts import STORY
 from qiattn.torch.language_model import LanguageModel
 from qiattn.torch.switch import enabled
 
@@ -54,8 +56,8 @@ def run_demo(
 ) -> Report:
     """Score and continue the text with attention on ``core``, comparing it with ``golden``."""
     language_model = LanguageModel(name)
-    tokens = language_model.encode(STORY, room=new_tokens).shape[1]
-    sizes = language_model.model.config
+    ids = language_model.encode(STORY, room=new_tokens)
+    tokens, sizes = ids.shape[1], language_model.model.config
     rows_per_token = sizes.num_hidden_layers * sizes.num_attention_heads
 
     def run(
@@ -77,8 +79,9 @@ def run_demo(
         stage.cycles = core.counters().cycles - before.cycles
         return outcome, stage
 
+    @torch.no_grad()
     def score() -> float:
-        return language_model.perplexity(STORY)
+        return float(losses(language_model.model, ids).exp())
 
     def write() -> str:
         return language_model.generate(STORY, new_tokens).text

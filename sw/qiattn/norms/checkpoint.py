@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig
 from transformers.utils.hub import cached_file
 
-from qiattn.errors import InputError, first_line
+from qiattn.errors import InputError, why_unreadable
 from qiattn.files import read_text
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -84,5 +84,5 @@ class Checkpoint:
         try:
             yield
         except (KeyError, OSError, SafetensorError, ValueError) as error:
-            reason = first_line(error)
+            reason = why_unreadable(self.name, error)
             raise InputError(f"cannot read the model {self.name!r}: {reason}") from error

@@ -11,6 +11,7 @@ from qiattn.errors import InputError
 from qiattn.norms.architectures import architecture_of, find, projections
 from qiattn.norms.checkpoint import Checkpoint
 from qiattn.norms.prompts import Texts
+from qiattn.texts import thinned
 
 #: The matrix that holds a row for each token of the input.
 INPUT = "input"
@@ -84,7 +85,8 @@ def _sequences(name: str, texts: Texts, longest: int) -> list[list[int]]:
     questions = texts.questions[:: -(-len(texts.questions) // _MOST_QUESTIONS) or 1]
     sequences = [tokenizer(each, verbose=False).input_ids[:longest] for each in questions]
     if texts.prose.strip():
-        ids = tokenizer(texts.prose, add_special_tokens=False, verbose=False).input_ids
+        prose = thinned(texts.prose, _LONGEST)
+        ids = tokenizer(prose, add_special_tokens=False, verbose=False).input_ids
         longest, rng = min(longest, len(ids)), np.random.default_rng(0)
         for length in np.geomspace(min(_SHORTEST, longest), longest, _PROSE_WINDOWS).astype(int):
             start = rng.integers(len(ids) - length + 1)

@@ -7,12 +7,12 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from qiattn.files import write_png
+from qiattn.files import write_picture
 from qiattn.quality.evaluate import Evaluation
 
 
 def save_heat_maps(evaluation: Evaluation, title: str, path: Path) -> None:
-    """Write a PNG with the rows amplified and the probability moved, by layer and head."""
+    """Draw the rows amplified and the probability moved, by layer and head."""
     figure = Figure(figsize=(10, 5), layout="constrained")
     figure.suptitle(title, parse_math=False)
     maps = {"Rows amplified": evaluation.amplified, "Probability moved, mean": evaluation.moved}
@@ -23,4 +23,4 @@ def save_heat_maps(evaluation: Evaluation, title: str, path: Path) -> None:
         axes.set(title=name, xlabel="head", ylabel="layer")
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    write_png(path, figure)
+    write_picture(path, figure)

@@ -1,18 +1,23 @@
 """Cutting a text into windows of tokens, and scoring them."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from qiattn.errors import InputError
 from qiattn.files import read_text
+from qiattn.texts import thinned
 from qiattn.torch.language_model import LanguageModel
 
 _MAX_TEXT_BYTES = 32 << 20
 _BATCH_TOKENS = 1024
+# So few that the loss's own copy of their logits reuses its memory.
+_LOSS_TOKENS = 32
 
 
 def read_corpus(path: Path) -> str:
@@ -32,6 +37,7 @@ def cut_windows(
     tokenizer = language_model.tokenizer
     # Models that were trained with a first token do badly without it.
     start = [each for each in tokenizer("").input_ids[:1] if each == tokenizer.bos_token_id]
+    text = thinned(text, most * context)
     ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
     width = context - len(start)
     if (available := len(ids) // width) < least:
@@ -53,7 +59,6 @@ def losses(model: Any, batch: Tensor) -> Tensor:
     batch = batch.to(model.device)
     logits = model(batch, use_cache=False).logits.float()
     # Rolling the labels, and not slicing the logits, saves a copy of the largest tensor.
-    each = torch.nn.functional.cross_entropy(
-        logits.flatten(0, 1), batch.roll(-1, 1).flatten(), reduction="none"
-    )
+    parts = (each.flatten(0, 1).split(_LOSS_TOKENS) for each in (logits, batch.roll(-1, 1)))
+    each = torch.cat(list(map(partial(cross_entropy, reduction="none"), *parts)))
     return each.view(batch.shape)[:, :-1].mean(1)

@@ -3,8 +3,11 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+from zipfile import BadZipFile
 
 import numpy as np
+from numpy.lib.format import open_memmap
+from numpy.lib.npyio import NpzFile
 
 from qiattn.errors import InputError
 from qiattn.qvit.model import FEATURES, IMAGE_SHAPE
@@ -36,10 +39,10 @@ def read_jets(path: Path, labels: Path | None = None) -> Iterator[Chunk]:
         raise InputError(f"{path}: a .npy of constituents needs --labels, and no other file does")
     try:
         if labels:
-            yield from _constituents(*(np.load(each, mmap_mode="r") for each in (path, labels)))
+            yield from _constituents(*(open_memmap(each, "r") for each in (path, labels)))
         else:
             yield from readers[suffix](path)
-    except (OSError, EOFError, ValueError, TypeError) as error:
+    except (BadZipFile, OSError, EOFError, ValueError, TypeError) as error:
         raise InputError(f"{path}: {error}") from error
 
 
@@ -84,7 +87,7 @@ def _constituents(particles: np.ndarray, labels: np.ndarray) -> Iterator[Chunk]:
 
 
 def _npz(path: Path) -> Iterator[Chunk]:
-    with np.load(path) as file:
+    with path.open("rb") as archive, NpzFile(archive) as file:
         particles, labels = (file[_column(file, name)] for name in (["X"], ["y"]))
     return _constituents(particles, labels)
 

@@ -50,7 +50,9 @@ class Checkpoint(NamedTuple):
             model.load_state_dict(stored["state"])
             return cls(model.eval(), stored["seed"], stored["jets"])
         except _DAMAGE as error:
-            reason = first_line(error)
+            # torch's own advice would be to let the file run code.
+            is_foreign = isinstance(error, EOFError | pickle.PickleError)
+            reason = "it is damaged, or another kind of file" if is_foreign else first_line(error)
             raise InputError(f"{path} is not a checkpoint of qiattn qvit: {reason}") from error
 
 

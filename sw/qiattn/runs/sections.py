@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pandas as pd
 from matplotlib.figure import Figure
 
-from qiattn.files import write_png
+from qiattn.files import write_picture
 from qiattn.runs.store import Run
 
 #: For each kind of study, the module whose ``sections(run)`` presents it.
@@ -40,7 +40,7 @@ def conclude(run: Run, as_json: bool) -> str:
     """Save a study's plots in its folder, and give what its command prints."""
     found = sections_of(run)
     for number, figure in enumerate((each.figure for each in found if each.figure), 1):
-        write_png(run.folder / f"figure-{number}.png", figure)
+        write_picture(run.folder / f"figure-{number}.png", figure)
     if not as_json:
         return "\n\n".join([*map(str, found), f"Saved, with plots, in {run.folder}"])
     described = [

@@ -8,6 +8,7 @@ import itertools
 import json
 import time
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,11 +17,11 @@ import pandas as pd
 
 from qiattn.diagnostics.machine import describe_host
 from qiattn.errors import InputError
-from qiattn.files import read_text, write_text
+from qiattn.files import check_writable, read_text, write_text
 
 FORMAT, VERSION = "qiattn-run", 1
 DESCRIPTION, SAMPLES = "run.json", "samples.jsonl"
-_MAX_BYTES = 1 << 30
+_MAX_BYTES, _PART_BYTES = 1 << 30, 1 << 21
 
 Kind = Literal["bench", "projection", "sweep", "qvit", "norms"]
 #: How the times came about. "simulator" marks the wall time of one, which is not hardware's.
@@ -80,19 +81,38 @@ class Run:
         with (self.folder / SAMPLES).open("a", encoding="utf-8") as file:
             file.write(lines)
 
-    def finish(self, **details: Any) -> None:
+    def finish(self) -> None:
         """Mark the run as complete."""
-        self.details |= details
         self.complete = True
         self.save()
 
+    def discard_if_empty(self) -> bool:
+        """Remove a run that has no result, so that its place can be used again."""
+        own = [self.folder / SAMPLES, self.folder / DESCRIPTION]
+        if own[0].stat().st_size or set(self.folder.iterdir()) != set(own):
+            return False
+        for path in own:
+            path.unlink()
+        with suppress(OSError):  # it may be the current folder
+            self.folder.rmdir()
+        return True
+
     def samples(self) -> pd.DataFrame:
         """Every sample. A last line that a power cut tore is left out."""
-        *lines, _torn = read_text(self.folder / SAMPLES, _MAX_BYTES).split("\n")
+        path, parts = self.folder / SAMPLES, []
+        if path.is_file() and path.stat().st_size > _MAX_BYTES:
+            raise InputError(f"{path} is too large: the limit is {_MAX_BYTES >> 20} MiB")
         try:
-            return pd.DataFrame([json.loads(line) for line in lines if line])
+            with path.open(encoding="utf-8-sig") as file:
+                # A part at a time, because dictionaries take ten times a table's memory.
+                while lines := file.readlines(_PART_BYTES):
+                    whole = ",".join(line for line in lines if line[-1] == "\n" and line.strip())
+                    parts += [pd.DataFrame(json.loads(f"[{whole}]"))] if whole else []
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}") from error
         except ValueError as error:
-            raise InputError(f"{self.folder / SAMPLES} is damaged: {error}") from error
+            raise InputError(f"{path} is damaged: {error}") from error
+        return pd.concat(parts, ignore_index=True) if parts else pd.DataFrame()
 
 
 def folder_of(place: Path) -> Path:
@@ -122,4 +142,5 @@ def unused_folder(named: Path | None, kind: str) -> Path:
     """The folder for a new run, refused now if need be, before any long work."""
     folder = named or new_folder(kind)
     check_unused(folder)
+    check_writable(folder / SAMPLES)
     return folder

@@ -10,6 +10,7 @@ import zmq
 from zmq.utils import z85
 
 from qiattn.errors import InputError, MissingToolError
+from qiattn.files import check_writable
 
 _FORMAT = "qiattn-key-1"
 _CONTENT = re.compile(rf"\s*{_FORMAT}\s+([0-9a-f]{{64}})\s*", re.IGNORECASE)
@@ -33,6 +34,7 @@ def default_path() -> Path:
 
 def create(path: Path) -> None:
     """Write a new key that only its owner can read. An existing one is never replaced."""
+    check_writable(path)
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
         draft.write(f"{_FORMAT} {os.urandom(32).hex()}\n")

@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from qiattn.errors import InputError, first_line
+from qiattn.errors import InputError, why_unreadable
 from qiattn.files import read_text
 
 _MAX_FILE_BYTES = 16 << 20
@@ -69,7 +69,7 @@ def load_shape(name: str) -> Shape:
             parameters=parameters,
         )
     except (OSError, ValueError, AttributeError) as error:
-        reason = first_line(error)
+        reason = why_unreadable(name, error)
         raise InputError(
             f"{name!r} is not {', '.join(SHAPES)} or a language model's config: {reason}"
         ) from error

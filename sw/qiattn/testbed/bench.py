@@ -15,12 +15,12 @@ from qiattn.backends import Backend
 from qiattn.config import Config
 from qiattn.errors import InputError
 from qiattn.plan import Plan
-from qiattn.story import STORY
 from qiattn.testbed.arrivals import Arrivals
 from qiattn.testbed.samples import Sampler, Served
 from qiattn.testbed.summary import VARIANTS
 from qiattn.testbed.trace import Request
 from qiattn.testbed.workloads import Workload
+from qiattn.texts import STORY
 from qiattn.torch.attention import Softmax
 from qiattn.torch.language_model import LanguageModel
 from qiattn.torch.switch import check_setting, replaced, settings_for

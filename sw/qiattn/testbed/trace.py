@@ -4,7 +4,7 @@ import csv
 import io
 import math
 import re
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import NamedTuple
 
@@ -81,7 +81,7 @@ def _find_headings(lines: list[str], path: Path) -> tuple[int, str, list[str]]:
 def _seconds(cell: str, unit_s: float, separator: str) -> float:
     if ":" in cell:
         moment = datetime.fromisoformat(cell)
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+        return moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp()
     if separator != ";" and "," in cell and _GROUPED.fullmatch(cell):
         raise ValueError(f"the comma in {cell!r} could mark decimals or thousands")
     try:

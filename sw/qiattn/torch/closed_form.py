@@ -267,15 +267,29 @@ def backward(
             g[i] = _f32(0) if u[i] < 0 else slope
 
 
+@numba.njit(inline="always")
+def _share(part: int, parts: int, rows: int) -> tuple[Any, Any]:
+    return rows * np.int64(part) // parts, rows * (np.int64(part) + 1) // parts
+
+
+# One each, so that inference never waits for the backward pass to compile.
 @numba.njit(cache=True, nogil=True, parallel=True)
-def in_parts(
-    is_forward: bool, parts: int, rows: int, width: int, head_rows: int, table: Any, *at: int
+def forward_in_parts(
+    parts: int, rows: int, width: int, head_rows: int, table: Any, *at: int
 ) -> None:
-    """:func:`forward` or :func:`backward` over all rows, on ``parts`` threads."""
-    first, second, third = at
+    """:func:`forward` over all rows, on ``parts`` threads."""
+    logits, out, steps = at
     for part in numba.prange(parts):
-        start, stop = rows * np.int64(part) // parts, rows * (np.int64(part) + 1) // parts
-        if is_forward:
-            forward(start, stop, width, head_rows, table, first, second, third)
-        else:
-            backward(start, stop, width, head_rows, table, first, second, third)
+        start, stop = _share(part, parts, rows)
+        forward(start, stop, width, head_rows, table, logits, out, steps)
+
+
+@numba.njit(cache=True, nogil=True, parallel=True)
+def backward_in_parts(
+    parts: int, rows: int, width: int, head_rows: int, table: Any, *at: int
+) -> None:
+    """:func:`backward` over all rows, on ``parts`` threads."""
+    logits, out, of_w = at
+    for part in numba.prange(parts):
+        start, stop = _share(part, parts, rows)
+        backward(start, stop, width, head_rows, table, logits, out, of_w)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from qiattn.progress import notice
 from qiattn.torch import closed_form
 
 # Below this many logits, waking a second thread takes longer than it saves.
@@ -20,6 +21,9 @@ _LEAST_PER_THREAD = 8192
 _LEAST_FRESH = 1 << 23
 # One of Numba's thread pools aborts the process if two callers use it at once.
 _pool = threading.Lock()
+# For one thread, and for several.
+_FORWARD = closed_form.forward, closed_form.forward_in_parts
+_BACKWARD = closed_form.backward, closed_form.backward_in_parts
 
 
 def takes(logits: Tensor) -> bool:
@@ -41,7 +45,7 @@ def forward(logits: Tensor, table: np.ndarray, steps: Tensor | None = None) -> T
         probs = torch.empty_like(logits)
     else:
         probs = torch.from_numpy(np.empty(logits.shape, np.float32))
-    _launch(True, logits, table, probs.data_ptr(), 0 if steps is None else steps.data_ptr())
+    _launch(_FORWARD, logits, table, probs.data_ptr(), 0 if steps is None else steps.data_ptr())
     return probs
 
 
@@ -72,14 +76,14 @@ class Differentiable(torch.autograd.Function):
             return tuple(next(found) if needed else None for needed in is_needed)
         of_logits = gradients[0].clone(memory_format=torch.contiguous_format)
         by_row = logits.new_empty(logits.shape[:-1])
-        _launch(False, logits, ctx.table, of_logits.data_ptr(), by_row.data_ptr())
+        _launch(_BACKWARD, logits, ctx.table, of_logits.data_ptr(), by_row.data_ptr())
         of_weights = None
         if ctx.needs_input_grad[1]:
             of_weights = by_row.reshape(-1, len(ctx.table), logits.shape[-2]).sum((0, 2))
         return of_logits, of_weights, None, None, None
 
 
-def _launch(is_forward: bool, logits: Tensor, table: np.ndarray, out: int, by_row: int) -> None:
+def _launch(kernels: Any, logits: Tensor, table: np.ndarray, out: int, by_row: int) -> None:
     size, width = logits.numel(), logits.shape[-1]
     rows, head_rows = size // width, logits.shape[-2] if len(table) > 1 else 1
     arguments = rows, width, head_rows, table, logits.data_ptr(), out, by_row
@@ -90,13 +94,19 @@ def _launch(is_forward: bool, logits: Tensor, table: np.ndarray, out: int, by_ro
     ):
         try:
             parts = min(size // _LEAST_PER_THREAD, threads, rows, numba.config.NUMBA_NUM_THREADS)
-            closed_form.in_parts(is_forward, parts, *arguments)
+            _call(kernels[1], parts, arguments)
         finally:
             _pool.release()
             # Numba sets OpenMP's thread count when its pool starts, and torch may share that.
             if torch.get_num_threads() != threads:
                 torch.set_num_threads(threads)
-    elif is_forward:
-        closed_form.forward(0, *arguments)
     else:
-        closed_form.backward(0, *arguments)
+        _call(kernels[0], 0, arguments)
+
+
+def _call(kernel: Any, first: int, others: tuple[Any, ...]) -> None:
+    if kernel.overloads:
+        kernel(first, *others)
+    else:
+        with notice("Preparing the CPU kernel: a few seconds, the first time"):
+            kernel(first, *others)

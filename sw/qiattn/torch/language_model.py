@@ -1,13 +1,14 @@
 """A pretrained causal language model with its tokenizer, as the commands use one."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from qiattn.errors import InputError, first_line
+from qiattn.errors import InputError, why_unreadable
+from qiattn.progress import notice
 
 
 class Continuation(NamedTuple):
@@ -23,14 +24,16 @@ class LanguageModel:
     def __init__(self, name: str) -> None:
         self.name = name
         try:
-            self.model: Any = AutoModelForCausalLM.from_pretrained(
-                name, dtype=torch.float32, trust_remote_code=False
-            )
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            reason = first_line(error)
-            if name.startswith(("/", ".")) and not Path(name).is_dir():
-                reason = "there is no such folder"  # transformers would fault it as a hub name
+            with notice(f"Loading {name}"):
+                self.model: Any = AutoModelForCausalLM.from_pretrained(
+                    name, dtype=torch.float32, trust_remote_code=False
+                )
+                self.tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            # With no files, transformers makes one that has no vocabulary.
+            if not self.tokenizer("a", add_special_tokens=False).input_ids:
+                raise ValueError("it has no tokenizer")
+        except (OSError, SafetensorError, ValueError) as error:
+            reason = why_unreadable(name, error)
             raise InputError(f"cannot load the language model {name!r}: {reason}") from error
         #: The most tokens that the model takes, if it says.
         self.context: int | None = getattr(self.model.config, "max_position_embeddings", None)
@@ -47,13 +50,6 @@ class LanguageModel:
                 f"that {self.name} takes"
             )
         return ids
-
-    @torch.no_grad()
-    def perplexity(self, text: str) -> float:
-        """Perplexity of ``text``, in one window."""
-        ids = self.encode(text)
-        logits = self.model(ids, use_cache=False).logits
-        return float(torch.nn.functional.cross_entropy(logits[0, :-1], ids[0, 1:]).exp())
 
     def generate(
         self, prompt: str, max_new_tokens: int, on_token: Callable[[], object] = lambda: None

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +10,26 @@ from filelock import FileLock, Timeout
 
 from qiattn.errors import InputError
 from qiattn.files import check_writable
-from qiattn.runs.store import DESCRIPTION, SAMPLES, Run, check_unused
+from qiattn.runs.store import DESCRIPTION, SAMPLES, Run, check_unused, holds_run
 
 
 @contextmanager
 def held(folder: Path) -> Iterator[None]:
     """Keep other sweeps out. The system lets go of the lock however this process ends."""
     check_writable(folder / SAMPLES)
+    folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(folder / ".lock").acquire(timeout=0)
     except Timeout as error:
         raise InputError(f"another sweep is running in {folder}") from error
     with lock:
-        yield
+        try:
+            yield
+        finally:
+            if not holds_run(folder):
+                (folder / ".lock").unlink(missing_ok=True)
+                with suppress(OSError):  # the user may keep other files there
+                    folder.rmdir()
 
 
 def earlier_run(folder: Path, settings: dict[str, Any]) -> Run | None:

@@ -150,7 +150,7 @@ def _overshoot(samples: pd.DataFrame, _: list[str]) -> list[Section]:
 def _distances(samples: pd.DataFrame) -> Section:
     steps = min(samples["iterations"], key=lambda r: abs(r - Config().iterations))
     chosen = samples[samples["iterations"] == steps]
-    columns = {f"distance_{order}": order for order in ORDERS}
+    columns = {f"distance_{order}": order for order in ORDERS if f"distance_{order}" in samples}
     lengths = chosen.groupby("context")
     figure, panels = plots.panels(len(lengths))
     top = chosen[list(columns)].to_numpy().max()

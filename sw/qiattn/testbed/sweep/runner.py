@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from qiattn.errors import DeviceError, QiattnError, first_line
-from qiattn.progress import progress
+from qiattn.progress import notice, progress
 from qiattn.runs.store import Run
 from qiattn.testbed.sweep.folder import earlier_run, held
 from qiattn.testbed.sweep.job import Job, measure, prepare
@@ -44,7 +44,8 @@ def run_sweep(
         if missing or not run:
             with opened_workers as workers:
                 check: _Task = ("preparing", lambda _: partial(prepare, job, points))
-                [(_, (simulated, machine))] = _finished([check], workers[:1], job.timeout_s)
+                with notice("Starting the workers"):
+                    [(_, (simulated, machine))] = _finished([check], workers[:1], job.timeout_s)
                 if not run:
                     basis: Any = "simulator" if simulated else "measured"
                     run = Run.create(folder, "sweep", basis, settings)
