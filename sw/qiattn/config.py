@@ -17,7 +17,7 @@ ORACLES: tuple[Oracle, ...] = get_args(Oracle)
 MAX_ITERATIONS = 127
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, cache_hash=True)  # every call looks its settings up in a cache
 class Config:
     """Settings of the operator, which docs/operator.md defines.
 
