@@ -29,7 +29,7 @@ def read_text(path: Path, max_bytes: int) -> str:
 
 def check_writable(path: Path) -> None:
     """So that a bad place shows before long work, and not after it. Nothing is made."""
-    folder = next(each for each in path.absolute().parents if os.path.lexists(each))
+    folder = next(filter(os.path.lexists, path.absolute().parents), path)
     if not folder.is_dir():
         raise InputError(f"cannot write {path}: {folder} is not a folder")
     if not os.access(folder, os.X_OK) or not (os.access(folder, os.W_OK) or _is_stream(path)):

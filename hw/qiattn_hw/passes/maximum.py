@@ -12,9 +12,11 @@ from qiattn_hw.flow.pipeline import flow
 
 
 class MaximumPass(wiring.Component):
-    """Members:
-    input: binary16 logits, each finite or -inf.
-    maximum: one for each row.
+    """A comparator tree across the lanes, and a running maximum along the row.
+
+    Members:
+        input: binary16 logits, each finite or -inf.
+        maximum: one for each row.
     """
 
     def __init__(self, *, lanes: int) -> None:

@@ -14,9 +14,11 @@ from qiattn_hw.flow.pipeline import flow
 
 
 class Share(wiring.Component):
-    """Members:
-    totals: each row's, from the marking pass.
-    shares: each row's, at least ``ROW_INTERVAL`` cycles apart.
+    """:func:`qiattn.fixed.scalars.divide`, of the marked count by the whole count.
+
+    Members:
+        totals: each row's, from the marking pass.
+        shares: each row's, at least ``ROW_INTERVAL`` cycles apart.
     """
 
     def __init__(self) -> None:

@@ -54,7 +54,7 @@ def sweep(
     distilgpt2 by default, or SmolLM2-135M for the needle.
     """
     from qiattn.runs.sections import conclude
-    from qiattn.runs.store import holds_run, new_folder
+    from qiattn.runs.store import holds_samples, new_folder
     from qiattn.testbed.sweep.job import Job
     from qiattn.testbed.sweep.presets import default_model, load_study
     from qiattn.testbed.sweep.runner import run_sweep
@@ -79,7 +79,7 @@ def sweep(
     try:
         run = run_sweep(study, job, settings | {"text": described, "where": where}, folder, opened)
     except BaseException as error:
-        if not isinstance(error, InputError) and holds_run(folder):
+        if not isinstance(error, InputError) and holds_samples(folder):
             click.echo(f"Finished points are kept: run this again with -o {folder}", err=True)
         raise
     if as_json:

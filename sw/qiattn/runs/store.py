@@ -89,7 +89,7 @@ class Run:
     def discard_if_empty(self) -> bool:
         """Remove a run that has no result, so that its place can be used again."""
         own = [self.folder / SAMPLES, self.folder / DESCRIPTION]
-        if own[0].stat().st_size or set(self.folder.iterdir()) != set(own):
+        if holds_samples(self.folder) or set(self.folder.iterdir()) != set(own):
             return False
         for path in own:
             path.unlink()
@@ -123,6 +123,11 @@ def folder_of(place: Path) -> Path:
 def holds_run(folder: Path) -> bool:
     """Whether it has one, or a part of one."""
     return (folder / DESCRIPTION).exists() or (folder / SAMPLES).exists()
+
+
+def holds_samples(folder: Path) -> bool:
+    """Whether anything has finished there."""
+    return (folder / SAMPLES).is_file() and (folder / SAMPLES).stat().st_size > 0
 
 
 def check_unused(folder: Path) -> None:
