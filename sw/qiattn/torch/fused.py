@@ -41,10 +41,7 @@ def takes(logits: Tensor) -> bool:
 
 def forward(logits: Tensor, table: np.ndarray, steps: Tensor | None = None) -> Tensor:
     """The probabilities of contiguous float32 logits. Each row's steps go to ``steps``."""
-    if logits.numel() < _LEAST_FRESH:
-        probs = torch.empty_like(logits)
-    else:
-        probs = torch.from_numpy(np.empty(logits.shape, np.float32))
+    probs = _room_for(logits)
     _launch(_FORWARD, logits, table, probs.data_ptr(), 0 if steps is None else steps.data_ptr())
     return probs
 
@@ -74,13 +71,19 @@ class Differentiable(torch.autograd.Function):
             probs = ctx.composed(logits, weights)
             found = iter(torch.autograd.grad(probs, wanted, gradients, create_graph=True))
             return tuple(next(found) if needed else None for needed in is_needed)
-        of_logits = gradients[0].clone(memory_format=torch.contiguous_format)
+        of_logits = _room_for(logits).copy_(gradients[0])
         by_row = logits.new_empty(logits.shape[:-1])
         _launch(_BACKWARD, logits, ctx.table, of_logits.data_ptr(), by_row.data_ptr())
         of_weights = None
         if ctx.needs_input_grad[1]:
             of_weights = by_row.reshape(-1, len(ctx.table), logits.shape[-2]).sum((0, 2))
         return of_logits, of_weights, None, None, None
+
+
+def _room_for(logits: Tensor) -> Tensor:
+    if logits.numel() < _LEAST_FRESH:
+        return torch.empty_like(logits)
+    return torch.from_numpy(np.empty(logits.shape, np.float32))
 
 
 def _launch(kernels: Any, logits: Tensor, table: np.ndarray, out: int, by_row: int) -> None:
