@@ -1,6 +1,6 @@
 #!/bin/sh
 # Usage: bench.sh FOLDER [TEXT], from the checkout. Makes the figures of docs/paper.md, and checks
-# the speed targets. Every step runs, and then it fails if any did. docs/costs.md has two more.
+# the speed targets. Every step runs, and then it fails if any did.
 set -u
 runs=$1/runs
 model=distilbert/distilgpt2
