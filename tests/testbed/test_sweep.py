@@ -20,7 +20,7 @@ from qiattn.testbed.sweep import language, workers
 from qiattn.testbed.sweep.folder import held
 from qiattn.testbed.sweep.present import sections
 from qiattn.torch.language_model import Continuation, LanguageModel
-from running import invoke
+from running import invoke, run
 
 SMALL = ["overshoot", "--set=context=16", "--set=order=fixed", "--set=iterations=0,1,2,3"]
 # Its points take a good part of a second each, so that it can be caught in the middle.
@@ -183,3 +183,10 @@ def test_a_size_that_cannot_run_is_refused_first(tiny_language_model, in_process
     )
     assert "too few" in sweep("threshold", tiny_language_model, "--set=context=8,2000", code=1)
     assert not Path("run/run.json").exists()
+
+
+def test_a_sweep_that_succeeds_prints_no_warning(tiny_language_model, tmp_path):
+    axes = ["--set=context=32", "--set=weight=0.1", "--set=threshold=0.3"]
+    command = [sys.executable, "-m", "qiattn", "sweep", "threshold", tiny_language_model, *axes]
+    done = run(*command, cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")

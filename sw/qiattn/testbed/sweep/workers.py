@@ -11,6 +11,8 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+from tqdm import tqdm
+
 from qiattn.errors import InputError
 
 _CLUSTER_TIMEOUT_S = 10
@@ -90,5 +92,6 @@ def _follow_parent() -> None:
             parent.join()
             os._exit(1)
 
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed worker would leak
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()
