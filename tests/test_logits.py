@@ -17,6 +17,7 @@ from qiattn.logits import check_logits, to_binary16
         (["a"], "real numbers"),
         ([1j], "real numbers"),
         ([[1.0], [1.0, 2.0]], "rectangular"),
+        ([10**400], "too large"),
     ],
 )
 def test_bad_logits_are_named(logits, message):

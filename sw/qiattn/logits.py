@@ -23,7 +23,7 @@ def check_logits(logits: ArrayLike) -> np.ndarray:
         array = np.asarray(logits)
         if array.dtype == object:  # before 1.24, numpy makes one of ragged rows
             array.astype(float)
-    except (TypeError, ValueError, RuntimeError) as error:
+    except (OverflowError, TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"logits must be a rectangular array of numbers: {error}") from error
     if array.dtype.kind not in "fiu":
         raise InputError(f"logits must be real numbers, not {array.dtype}")
