@@ -4,7 +4,6 @@ from amaranth import Module, Mux, ResetInserter
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out, connect, flipped
 
-from qiattn.geometry import Geometry
 from qiattn.tile import FAULT_CAUSES
 from qiattn_hw.bus.axi import LITE, tile_stream
 from qiattn_hw.bus.control import Control
@@ -12,13 +11,14 @@ from qiattn_hw.bus.egress import Egress
 from qiattn_hw.bus.intake import Intake
 from qiattn_hw.datapath import Datapath
 from qiattn_hw.flow.pipeline import delay_flag
+from qiattn_hw.sizes import Sizes
 
 
 class Core(wiring.Component):
     """Tiles of binary16 logits in, and of binary16 probabilities out: see :mod:`qiattn.tile`.
 
     Parameters:
-        geometry: the lanes and the longest row.
+        sizes: the lanes, the longest row, and how much the buffers and tables hold.
 
     Members:
         requests, replies: AXI4-Stream.
@@ -26,12 +26,12 @@ class Core(wiring.Component):
         irq: a level interrupt, active high.
     """
 
-    def __init__(self, *, geometry: Geometry) -> None:
-        self.geometry = geometry
+    def __init__(self, *, sizes: Sizes) -> None:
+        self.sizes, self.geometry = sizes, sizes.geometry
         super().__init__(
             {
-                "requests": In(tile_stream(geometry.lanes)),
-                "replies": Out(tile_stream(geometry.lanes)),
+                "requests": In(tile_stream(self.geometry.lanes)),
+                "replies": Out(tile_stream(self.geometry.lanes)),
                 "control": In(LITE),
                 "irq": Out(1),
             }
@@ -40,9 +40,9 @@ class Core(wiring.Component):
     def elaborate(self, platform: object) -> Module:
         m = Module()
         m.submodules.control = control = Control(geometry=self.geometry)
-        intake = Intake(geometry=self.geometry)
-        datapath = Datapath(geometry=self.geometry)
-        egress = Egress(lanes=self.geometry.lanes)
+        intake = Intake(sizes=self.sizes)
+        datapath = Datapath(sizes=self.sizes)
+        egress = Egress(lanes=self.geometry.lanes, rows_in_flight=self.sizes.rows_in_flight)
 
         discard = delay_flag(m, control.commands.discard)
         abort = delay_flag(m, control.commands.reset | control.commands.discard)

@@ -7,7 +7,6 @@ from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out, connect, flipped
 
 from qiattn.formats import HALF_BITS
-from qiattn.geometry import ROWS_IN_FLIGHT, SLACK_BEATS, Geometry
 from qiattn_hw import layouts
 from qiattn_hw.flow.credits import Credits
 from qiattn_hw.flow.pipeline import flow
@@ -20,6 +19,7 @@ from qiattn_hw.scalar.coefficients import Coefficients
 from qiattn_hw.scalar.normaliser import Normaliser
 from qiattn_hw.scalar.recurrence import Recurrence
 from qiattn_hw.scalar.share import Share
+from qiattn_hw.sizes import Sizes
 
 
 class Datapath(wiring.Component):
@@ -32,9 +32,9 @@ class Datapath(wiring.Component):
         probs, row_end: to the egress.
     """
 
-    def __init__(self, *, geometry: Geometry) -> None:
-        self.geometry = geometry
-        beats = flow(layouts.beat(HALF_BITS, geometry.lanes))
+    def __init__(self, *, sizes: Sizes) -> None:
+        self.sizes = sizes
+        beats = flow(layouts.beat(HALF_BITS, sizes.geometry.lanes))
         super().__init__(
             {
                 "beat_room": Out(1),
@@ -42,7 +42,7 @@ class Datapath(wiring.Component):
                 "row_room": Out(1),
                 "claim_row": In(1),
                 "logits": In(beats),
-                "rows": In(flow(layouts.ROW)),
+                "rows": In(flow(layouts.row(sizes.rows_in_flight))),
                 "output_room": In(1),
                 "probs": Out(beats),
                 "row_end": Out(flow(layouts.ROW_END)),
@@ -51,14 +51,14 @@ class Datapath(wiring.Component):
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
-        lanes = self.geometry.lanes
+        lanes, rows_in_flight = self.sizes.geometry.lanes, self.sizes.rows_in_flight
         m.submodules.maximum = maximum = MaximumPass(lanes=lanes)
         m.submodules.exponential = exponential = ExponentialPass(lanes=lanes)
-        m.submodules.normaliser = normaliser = Normaliser()
+        m.submodules.normaliser = normaliser = Normaliser(rows_in_flight=rows_in_flight)
         m.submodules.marking = marking = MarkingPass(lanes=lanes)
-        m.submodules.share = share = Share()
-        m.submodules.recurrence = recurrence = Recurrence()
-        m.submodules.coefficients = coefficients = Coefficients()
+        m.submodules.share = share = Share(rows_in_flight=rows_in_flight)
+        m.submodules.recurrence = recurrence = Recurrence(rows_in_flight=rows_in_flight)
+        m.submodules.coefficients = coefficients = Coefficients(rows_in_flight=rows_in_flight)
         m.submodules.output = output = OutputPass(lanes=lanes)
 
         connect(m, flipped(self.logits), maximum.input)
@@ -75,13 +75,13 @@ class Datapath(wiring.Component):
         connect(m, recurrence.progress, coefficients.progress)
         m.d.comb += coefficients.done.eq(recurrence.done)
         marked = self._buffer(
-            m, "marked", marking.output, coefficients.tickets, output, slack=SLACK_BEATS
+            m, "marked", marking.output, coefficients.tickets, output, slack=self.sizes.slack_beats
         )
 
         connect(m, output.output, flipped(self.probs))
         connect(m, output.row_end, flipped(self.row_end))
 
-        m.submodules.row_credits = row_credits = Credits(places=ROWS_IN_FLIGHT)
+        m.submodules.row_credits = row_credits = Credits(places=rows_in_flight)
         m.d.comb += [
             row_credits.claim.eq(self.claim_row),
             row_credits.release.eq(self.row_end.valid),
@@ -103,7 +103,8 @@ class Datapath(wiring.Component):
         buffer = RowBuffer(
             beat=beats.p.shape(),
             ticket=tickets.p.shape(),
-            depth=self.geometry.buffer_beats,
+            depth=self.sizes.buffer_beats,
+            rows_in_flight=self.sizes.rows_in_flight,
             slack=slack,
         )
         m.submodules[name] = buffer

@@ -8,6 +8,7 @@ from amaranth.back import verilog
 
 from qiattn.geometry import Geometry
 from qiattn_hw.core import Core
+from qiattn_hw.sizes import Sizes
 
 TOP = "qiattn_core"
 
@@ -57,7 +58,7 @@ def ports(core: Core) -> tuple[dict[str, Any], dict[str, Any]]:
 def generate(geometry: Geometry) -> str:
     """The Verilog of module ``qiattn_core``, in one self-contained text."""
     m = Module()
-    m.submodules.core = core = Core(geometry=geometry)
+    m.submodules.core = core = Core(sizes=Sizes(geometry=geometry))
     m.domains.sync = sync = ClockDomain()
     aclk, aresetn = Signal(name="aclk"), Signal(name="aresetn")
     m.d.comb += [sync.clk.eq(aclk), sync.rst.eq(~aresetn)]

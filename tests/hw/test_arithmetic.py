@@ -142,6 +142,6 @@ def test_scale_over_the_range_of_energies(rng):
     edges = [(1 << bit) + d for bit in range(34, 48) for d in (-1, 0)]
     energies = np.concatenate([[one, one << 14], edges, one * 2 ** rng.uniform(0, 14, 500)])
     energies = energies.astype(np.int64)
-    block = Normaliser()
+    block = Normaliser(rows_in_flight=2)
     (got,) = stream(block, [(block.energy.p, energies)], [block.tickets.p.scale], block.LATENCY)
     np.testing.assert_array_equal(got, scalars.scale(energies))

@@ -14,9 +14,15 @@ from qiattn_hw.formal.plan import PROOFS
 # proof, file, right text, wrong text, the claim that must fall
 BUGS = [
     ("row-credits", "datapath.py", "eq(self.row_end.valid)", "eq(self.probs.valid)", "twice"),
-    ("claims", "datapath.py", "places=ROWS_IN_FLIGHT", "places=ROWS_IN_FLIGHT + 1", "fit: claim"),
-    ("logits-writes", "flow/row_buffer.py", "valid, address_bits)", "valid, 1)", "loses no"),
-    ("logits-reads", "flow/row_buffer.py", "(m, arrived, **", "(m, arrived + 1, **", "unwritten"),
+    ("claims", "datapath.py", "places=rows_in_flight", "places=rows_in_flight + 1", "fit: claim"),
+    ("logits-writes", "flow/row_buffer.py", "valid, bits)", "valid, 1)", "loses no"),
+    (
+        "logits-reads",
+        "flow/row_buffer.py",
+        "store(arrived, **",
+        "store(arrived + 1, **",
+        "unwritten",
+    ),
     ("replies", "bus/egress.py", "with m.If(advance):", "with m.If(1):", "VALID stays high"),
     ("replies", "bus/egress.py", "read=advance", "read=1", "payload is stable"),
     ("replies", "core.py", "(discard)(egress)", "(abort)(egress)", "VALID stays high"),

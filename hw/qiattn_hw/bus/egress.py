@@ -6,7 +6,6 @@ from amaranth.lib.wiring import In, Out
 
 from qiattn import tile
 from qiattn.formats import HALF_BITS
-from qiattn.geometry import ROWS_IN_FLIGHT
 from qiattn_hw import layouts
 from qiattn_hw.bus.axi import tile_stream
 from qiattn_hw.flow.checks import check
@@ -20,6 +19,10 @@ _FIFO_DEPTH = 32
 class Egress(wiring.Component):
     """Queues the replies. A soft reset leaves it running, to end each reply that is open.
 
+    Parameters:
+        lanes: words in a beat.
+        rows_in_flight: the most rows that may be in the datapath at once.
+
     Members:
         probs, row_end: from the output pass.
         room: the output pass may start another beat.
@@ -31,7 +34,8 @@ class Egress(wiring.Component):
         packets: the AXI4-Stream output.
     """
 
-    def __init__(self, *, lanes: int) -> None:
+    def __init__(self, *, lanes: int, rows_in_flight: int) -> None:
+        self.rows_in_flight = rows_in_flight
         super().__init__(
             {
                 "probs": In(flow(layouts.beat(HALF_BITS, lanes))),
@@ -49,7 +53,7 @@ class Egress(wiring.Component):
     def elaborate(self, platform: object) -> Module:
         m = Module()
         # Each owed reply has a row in the core, but for the one whose header is coming in.
-        owed = Signal(range(ROWS_IN_FLIGHT + 2))
+        owed = Signal(range(self.rows_in_flight + 2))
         closes = self.closing & owed.any() & self.room
         ends = closes | (self.row_end.valid & self.row_end.p.ends_tile)
         m.d.sync += [
@@ -99,5 +103,5 @@ class Egress(wiring.Component):
         check(m, platform, ~push | (level < _FIFO_DEPTH), "the output queue does not overflow")
         check(m, platform, level <= _FIFO_DEPTH, "the output queue does not underflow")
         check(m, platform, owed.any() | ~ends, "only a reply that is owed is ended")
-        check(m, platform, owed <= ROWS_IN_FLIGHT + 1, "the count of owed replies fits")
+        check(m, platform, owed <= self.rows_in_flight + 1, "the count of owed replies fits")
         return m

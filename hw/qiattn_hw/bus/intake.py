@@ -9,13 +9,12 @@ from amaranth.lib.wiring import In, Out
 
 from qiattn import tile
 from qiattn.formats import COUNT_BITS, HALF_BITS, HALF_NEG_INF
-from qiattn.geometry import Geometry
 from qiattn.settings import Settings, StopRule
 from qiattn.tile import Fault
 from qiattn_hw import layouts
 from qiattn_hw.bus.axi import tile_stream
-from qiattn_hw.flow.memory import ROW_INDEX_BITS
 from qiattn_hw.flow.pipeline import delay_flag, flow, register
+from qiattn_hw.sizes import Sizes
 
 
 class _State(enum.IntEnum):
@@ -44,11 +43,11 @@ class Intake(wiring.Component):
         rows: what else is known of each row, after its last beat.
     """
 
-    def __init__(self, *, geometry: Geometry) -> None:
-        self.geometry = geometry
+    def __init__(self, *, sizes: Sizes) -> None:
+        self.sizes, self.geometry = sizes, sizes.geometry
         super().__init__(
             {
-                "packets": In(tile_stream(geometry.lanes)),
+                "packets": In(tile_stream(self.geometry.lanes)),
                 "abort": In(1),
                 "beat_room": In(1),
                 "claim_beat": Out(1),
@@ -56,8 +55,8 @@ class Intake(wiring.Component):
                 "claim_row": Out(1),
                 "opened": Out(1),
                 "lengths": Out(flow(COUNT_BITS)),
-                "logits": Out(flow(layouts.beat(HALF_BITS, geometry.lanes))),
-                "rows": Out(flow(layouts.ROW)),
+                "logits": Out(flow(layouts.beat(HALF_BITS, self.geometry.lanes))),
+                "rows": Out(flow(layouts.row(sizes.rows_in_flight))),
             }
         )
 
@@ -73,7 +72,7 @@ class Intake(wiring.Component):
         last_row = register(m, row_number == header.rows)
         # The last beat's last lane, and the beats to come less two: its sign marks the last.
         last_lane = Signal(range(lanes), reset_less=True)
-        countdown = Signal(range(-1, self.geometry.buffer_beats), reset_less=True)
+        countdown = Signal(range(-1, self.sizes.buffer_beats), reset_less=True)
         row_ends = countdown[-1]
         kept = Signal(lanes)
 
@@ -197,7 +196,7 @@ class Intake(wiring.Component):
             self.logits.p.last.eq(self.rows.valid),
             self.rows.valid.eq(delay_flag(m, self.claim_row)),
         ]
-        index, bad_logit, mid_tile = Signal(ROW_INDEX_BITS), Signal(), Signal()
+        index, bad_logit, mid_tile = Signal(len(row.index)), Signal(), Signal()
         bad_beat = self.logits.valid & register(m, Cat(bad)).any()
         with m.If(self.abort):
             m.d.sync += [index.eq(0), bad_logit.eq(0), mid_tile.eq(0)]

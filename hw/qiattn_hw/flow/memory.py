@@ -1,14 +1,9 @@
-"""The two kinds of memory: block RAM for beats, and LUT RAM for what is known about each row."""
+"""A memory with one write port and one read port, in block RAM or in LUT RAM."""
 
 from typing import Any
 
 from amaranth import Module, Signal, Value
 from amaranth.lib.memory import Memory
-
-from qiattn.geometry import ROWS_IN_FLIGHT
-from qiattn_hw.flow.pipeline import count
-
-ROW_INDEX_BITS = (ROWS_IN_FLIGHT - 1).bit_length()
 
 
 def ram(
@@ -45,26 +40,3 @@ def ram(
         Value.cast(word).eq(reader.data),
     ]
     return word
-
-
-def row_table(m: Module, value: Any, *, write: Any, read_at: Any, write_at: Any = None) -> Any:
-    """One ``value`` for each row in flight; by default, each write is for the next row."""
-    return ram(
-        m,
-        value,
-        depth=ROWS_IN_FLIGHT,
-        style="distributed",
-        write=write,
-        write_at=row_count(m, write) if write_at is None else write_at,
-        read_at=read_at,
-    )
-
-
-def recall(m: Module, source: Any, name: str, row: Any) -> Any:
-    """The last value of field ``name`` that a flow with an ``index`` field gave for ``row``."""
-    return row_table(m, source.p[name], write=source.valid, write_at=source.p.index, read_at=row)
-
-
-def row_count(m: Module, event: Any) -> Any:
-    """A count of rows: a row index, and one more bit to tell none waiting from all waiting."""
-    return count(m, event, ROW_INDEX_BITS + 1)

@@ -4,10 +4,9 @@ from amaranth import Module, Signal
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
 
-from qiattn.geometry import ROWS_IN_FLIGHT
 from qiattn_hw.flow.checks import check
-from qiattn_hw.flow.memory import ROW_INDEX_BITS, row_count
 from qiattn_hw.flow.pipeline import count, delay_flag
+from qiattn_hw.flow.row_tables import RowTables
 
 
 class Pacer(wiring.Component):
@@ -15,6 +14,7 @@ class Pacer(wiring.Component):
 
     Parameters:
         interval: the fewest cycles from one start to the next; a power of two, at least 2.
+        rows_in_flight: the most rows that may be waiting.
         job_bits: each row is ``2 ** job_bits`` jobs.
 
     Members:
@@ -23,17 +23,23 @@ class Pacer(wiring.Component):
         row, job: which one is next.
     """
 
-    def __init__(self, *, interval: int, job_bits: int = 0) -> None:
-        self.interval = interval
+    def __init__(self, *, interval: int, rows_in_flight: int, job_bits: int = 0) -> None:
+        self.interval, self.rows_in_flight = interval, rows_in_flight
         super().__init__(
-            {"arrived": In(1), "start": Out(1), "row": Out(ROW_INDEX_BITS), "job": Out(job_bits)}
+            {
+                "arrived": In(1),
+                "start": Out(1),
+                "row": Out(range(rows_in_flight)),
+                "job": Out(job_bits),
+            }
         )
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
+        tables = RowTables(m, self.rows_in_flight)
         job_bits = len(self.job)
-        started = count(m, self.start, job_bits + ROW_INDEX_BITS + 1)
-        arrived = row_count(m, self.arrived)
+        started = count(m, self.start, job_bits + tables.index_bits + 1)
+        arrived = tables.count(self.arrived)
         waiting = delay_flag(m, arrived != started[job_bits:])
         elapsed = Signal(range(self.interval))
         with m.If(self.start | elapsed.any()):
@@ -46,5 +52,5 @@ class Pacer(wiring.Component):
 
         backlog = (arrived - started[job_bits:])[: len(arrived)]
         check(m, platform, backlog.any() | ~self.start, "only a waiting row is started")
-        check(m, platform, backlog <= ROWS_IN_FLIGHT, "the count of waiting rows fits")
+        check(m, platform, backlog <= self.rows_in_flight, "the count of waiting rows fits")
         return m

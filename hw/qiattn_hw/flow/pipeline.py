@@ -5,7 +5,7 @@ ready, under these rules:
 
 1. A beat enters a pass only when the buffer at the pass's far end has room for it.
 2. Every row has at least one beat, and the cycle after its last beat carries none.
-3. Rows keep their order, and at most ``ROWS_IN_FLIGHT`` are in the core, so a count of rows
+3. Rows keep their order, and at most ``rows_in_flight`` are in the core, so a count of rows
    indexes a table of what is known about each.
 4. Only the flags that say what is valid have a reset. A payload means nothing without its flag.
 """

@@ -6,11 +6,12 @@ from amaranth import Module, Signal
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
 
-from qiattn.geometry import ROWS_IN_FLIGHT
 from qiattn_hw.flow.checks import check_read_once
 from qiattn_hw.flow.credits import Credits
-from qiattn_hw.flow.memory import ram, row_count, row_table
+from qiattn_hw.flow.memory import ram
 from qiattn_hw.flow.pipeline import count, delay, delay_flag, flow, register
+from qiattn_hw.flow.row_tables import RowTables
+from qiattn_hw.sizes import address_bits
 
 #: Cycles from issuing a read to its beat: the block RAM, and a register to hide its slow output.
 READ_LATENCY = 2
@@ -23,6 +24,7 @@ class RowBuffer(wiring.Component):
         beat: the layout of a beat, with fields ``lanes`` and ``last``.
         ticket: the layout of a ticket.
         depth: beats held; a power of two, and enough for the longest row.
+        rows_in_flight: the most rows held; a power of two.
         slack: further beats held in a second, smaller memory; 0 or a power of two.
 
     Members:
@@ -34,8 +36,10 @@ class RowBuffer(wiring.Component):
         ticket: a cycle ahead of each beat of ``output``, that of its row.
     """
 
-    def __init__(self, *, beat: Any, ticket: Any, depth: int, slack: int = 0) -> None:
-        self.depth, self.slack = depth, slack
+    def __init__(
+        self, *, beat: Any, ticket: Any, depth: int, rows_in_flight: int, slack: int = 0
+    ) -> None:
+        self.depth, self.rows_in_flight, self.slack = depth, rows_in_flight, slack
         super().__init__(
             {
                 "claim": In(1),
@@ -51,6 +55,7 @@ class RowBuffer(wiring.Component):
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
+        tables = RowTables(m, self.rows_in_flight)
         m.submodules.credits = credits = Credits(places=self.depth + self.slack)
         m.d.comb += [
             credits.claim.eq(self.claim),
@@ -58,35 +63,35 @@ class RowBuffer(wiring.Component):
             self.room.eq(credits.available),
         ]
 
-        address_bits = (self.depth - 1).bit_length()
-        arrived = count(m, self.input.valid, address_bits)
+        bits = address_bits("depth", self.depth)
+        arrived = count(m, self.input.valid, bits)
         write, lanes = self.input.valid, self.input.p.lanes
         if self.slack:
             write, lanes = self._antechamber(m, platform, arrived)
-        read_at = count(m, self.issue, address_bits)
-        write_at = count(m, write, address_bits) if self.slack else arrived
+        read_at = count(m, self.issue, bits)
+        write_at = count(m, write, bits) if self.slack else arrived
         ports = {"depth": self.depth, "write": write, "write_at": write_at, "read_at": read_at}
         stored = ram(m, lanes, style="block", **ports)
         check_read_once(m, platform, "memory", read=self.issue, **ports)
 
         last = Signal()
-        row = row_count(m, self.issue & last)
+        row = tables.count(self.issue & last)
         ends_row = self.input.valid & self.input.p.last
-        tickets = row_count(m, self.tickets.valid)
+        tickets = tables.count(self.tickets.valid)
         # The tables take a cycle to turn to the next row, which is the gap that rule 2 asks for.
         ready = delay_flag(m, (tickets != row) & ~(self.issue & last))
         # Delaying a row's index costs far less than delaying its ticket.
         late_row = delay(m, row, READ_LATENCY - 1)
         ticket_ports = {"write": self.tickets.valid, "write_at": tickets, "read_at": late_row}
-        end_ports = {"write": ends_row, "write_at": row_count(m, ends_row), "read_at": row}
+        end_ports = {"write": ends_row, "write_at": tables.count(ends_row), "read_at": row}
         for name, table, read in (
             ("ticket table", ticket_ports, delay_flag(m, self.issue & last, READ_LATENCY - 1)),
             ("table of row ends", end_ports, self.issue & last),
         ):
-            check_read_once(m, platform, name, depth=ROWS_IN_FLIGHT, read=read, **table)
-        ticket = row_table(m, self.tickets.p, **ticket_ports)
+            check_read_once(m, platform, name, depth=self.rows_in_flight, read=read, **table)
+        ticket = tables.store(self.tickets.p, **ticket_ports)
         m.d.comb += [
-            last.eq(read_at == row_table(m, arrived, **end_ports)),
+            last.eq(read_at == tables.store(arrived, **end_ports)),
             self.issue.eq(ready & self.may_issue),
             self.ticket.eq(ticket),
             self.output.valid.eq(delay_flag(m, self.issue, READ_LATENCY)),
@@ -98,7 +103,7 @@ class RowBuffer(wiring.Component):
     def _antechamber(self, m: Module, platform: object, arrived: Any) -> tuple[Any, Any]:
         """A FIFO ahead of the main memory. Side by side, the two would need a wide multiplexer."""
         m.submodules.main_credits = main = Credits(places=self.depth)
-        pointer_bits = self.slack.bit_length()
+        pointer_bits = address_bits("slack", self.slack) + 1
         move = Signal()
         moved = count(m, move, pointer_bits)
         if len(arrived) < pointer_bits:

@@ -6,8 +6,9 @@ from pathlib import Path
 import click
 
 from qiattn.errors import QiattnError
-from qiattn_hw.formal import sizes
+from qiattn_hw.formal.model import build
 from qiattn_hw.formal.plan import PROOFS
+from qiattn_hw.formal.solver import decide
 
 _BY_NAME = {proof.name: proof for proof in PROOFS}
 
@@ -24,11 +25,6 @@ _BY_NAME = {proof.name: proof for proof in PROOFS}
 @click.option("--unbounded", is_flag=True, help="Try the bounded proofs without their bounds.")
 def main(names: tuple[str, ...], folder: Path, timeout: int, unbounded: bool) -> None:
     """Prove the core's handshakes and flow control: every proof, or those named."""
-    sizes.shrink()
-    # These import the gateware, which must see the small sizes.
-    from qiattn_hw.formal.model import build
-    from qiattn_hw.formal.solver import decide
-
     folder.mkdir(parents=True, exist_ok=True)
     passed = []
     for name in names or _BY_NAME:

@@ -6,12 +6,10 @@ from typing import Any
 from amaranth import Module, ResetInserter, Signal
 
 from qiattn.tile import Fault
-from qiattn_hw.flow.memory import ROW_INDEX_BITS
 from qiattn_hw.flow.pipeline import count, delay_flag
 from qiattn_hw.flow.row_buffer import READ_LATENCY
 from qiattn_hw.formal import axi
 from qiattn_hw.formal.ledger import balance, fixed_delay
-from qiattn_hw.formal.sizes import BUFFER_BEATS, ROWS_IN_FLIGHT, SLACK_BEATS
 from qiattn_hw.passes.exponential import ExponentialPass
 from qiattn_hw.passes.marking import MarkingPass
 from qiattn_hw.passes.output import OutputPass
@@ -31,6 +29,7 @@ class Claims:
         self.covers: dict[str, Any] = {}
         self._blocks = blocks
         core = blocks["core"]
+        self._sizes = core.sizes
         self.given = axi.manager_rules(m, core.control)
         self.given |= axi.sender_rules(m, "requests", core.requests)
         self._ports(m)
@@ -75,7 +74,7 @@ class Claims:
 
     def _rows(self, m: Module) -> None:
         """Each row passes these places in order. None invents a row, so no table is overrun."""
-        b = self._blocks
+        b, most = self._blocks, self._sizes.rows_in_flight
         places = {
             "claim": b["datapath"].claim_row,
             "intake": b["intake"].rows.valid,
@@ -110,17 +109,17 @@ class Claims:
         places["settled"] = delay_flag(m, places["marking"], READ_LATENCY + 1)
         for first, second in [*pairwise(order), *spans, ("settled", "coefficients")]:
             put, take = places[first], places[second]
-            rows = levels[first, second] = balance(m, put, take, most=ROWS_IN_FLIGHT)
+            rows = levels[first, second] = balance(m, put, take, most=most)
             self.claims[f"order: {first} to {second}"] = rows.any() | ~take
-            self.claims[f"fit: {first} to {second}"] = rows + put <= ROWS_IN_FLIGHT
-            self.covers[f"drain: {first} to {second}"] = take & (rows == ROWS_IN_FLIGHT)
+            self.claims[f"fit: {first} to {second}"] = rows + put <= most
+            self.covers[f"drain: {first} to {second}"] = take & (rows == most)
         for first, second in spans:
             links = pairwise(order[order.index(first) : order.index(second) + 1])
             total = sum(levels[link] for link in links)
             self.claims[f"sum: {first} to {second}"] = levels[first, second] == total
 
         intake = b["intake"]
-        index = count(m, intake.rows.valid, ROW_INDEX_BITS)
+        index = count(m, intake.rows.valid, len(intake.rows.p.index))
         self.claims |= {
             "intake: rows are numbered in turn": ~intake.rows.valid
             | (intake.rows.p.index == index),
@@ -130,7 +129,7 @@ class Claims:
 
     def _dividers(self, m: Module) -> None:
         for name, jobs in (("share", 1), ("coefficients", 2)):
-            divider, most = self._blocks[f"{name}_divider"], jobs * ROWS_IN_FLIGHT
+            divider, most = self._blocks[f"{name}_divider"], jobs * self._sizes.rows_in_flight
             put, take = divider.input.valid, divider.output.valid
             level = balance(m, put, take, most=most)
             self.claims |= {
@@ -143,12 +142,13 @@ class Claims:
             self.covers[f"dividers: that of {name} answers"] = take
 
     def _beats(self, m: Module) -> None:
+        depth = self._sizes.buffer_beats
         for name, slack, cycles in (
             ("logits", 0, 1),
             ("amplitudes", 0, READ_LATENCY + ExponentialPass.LATENCY),
-            ("marked", SLACK_BEATS, READ_LATENCY + MarkingPass.LATENCY),
+            ("marked", self._sizes.slack_beats, READ_LATENCY + MarkingPass.LATENCY),
         ):
-            buffer, places = self._blocks[name], BUFFER_BEATS + slack
+            buffer, places = self._blocks[name], depth + slack
             beats = buffer.input
             coming = balance(m, buffer.claim, beats.valid, most=places)
             held = balance(m, beats.valid, buffer.issue, most=places)
@@ -166,15 +166,15 @@ class Claims:
             self.covers[f"{name}: a full buffer is read"] = buffer.issue & (held == places)
 
         # Only with slack can a buffer take a row that its addresses cannot tell from a shorter.
-        beats, length = self._blocks["marked"].input, Signal(range(BUFFER_BEATS + 1))
+        beats, length = self._blocks["marked"].input, Signal(range(depth + 1))
         with m.If(beats.valid):
             m.d.sync += length.eq((length + 1) * ~beats.p.last)
-        self.claims["length: no row exceeds the last buffer's memory"] = length < BUFFER_BEATS
+        self.claims["length: no row exceeds the last buffer's memory"] = length < depth
 
     def _tile_ends(self, m: Module) -> None:
         """Follow the flag that ends a reply through the tables that carry it."""
-        rows, flags = self._blocks["intake"].rows, Signal(ROWS_IN_FLIGHT)
-        at = count(m, rows.valid, ROW_INDEX_BITS)
+        rows, flags = self._blocks["intake"].rows, Signal(self._sizes.rows_in_flight)
+        at = count(m, rows.valid, len(rows.p.index))
         with m.If(rows.valid):
             m.d.sync += flags.bit_select(at, 1).eq(rows.p.ends_tile)
         tickets, ends = self._blocks["coefficients"].tickets, self._blocks["output"].row_end
@@ -184,7 +184,7 @@ class Claims:
             ("marked", _ends_row(marked.output), marked.ticket.end.ends_tile),
             ("output", ends.valid, ends.p.ends_tile),
         ):
-            expected = flags.bit_select(count(m, valid, ROW_INDEX_BITS), 1)
+            expected = flags.bit_select(count(m, valid, len(rows.p.index)), 1)
             self.claims[f"tile end: right after {name}"] = ~valid | (flag == expected)
         self.covers["tiles: a reply ends"] = ends.valid & ends.p.ends_tile
 

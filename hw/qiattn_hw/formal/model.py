@@ -13,8 +13,7 @@ from qiattn.errors import QiattnError
 from qiattn_hw.core import Core
 from qiattn_hw.flow.checks import Formal
 from qiattn_hw.formal.claims import Claims
-from qiattn_hw.formal.plan import PROOFS, Proof
-from qiattn_hw.formal.sizes import GEOMETRY
+from qiattn_hw.formal.plan import PROOFS, SIZES, Proof
 
 # These only join other blocks, and are in every proof.
 _WIRING = ("core", "datapath")
@@ -32,7 +31,7 @@ def build(proof: Proof) -> Model:
     """The core without the blocks that ``proof`` leaves out, whose outputs become inputs."""
     platform, m = Formal(), Module()
     m.domains.sync = sync = ClockDomain()
-    m.submodules.core = core = Fragment.get(Core(geometry=GEOMETRY), platform)
+    m.submodules.core = core = Fragment.get(Core(sizes=SIZES), platform)
     fragments = dict(_blocks("core", core))
     blocks = {name: _component(fragment) for name, fragment in fragments.items()}
     watch = Claims(m, blocks)

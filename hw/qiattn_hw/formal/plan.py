@@ -3,6 +3,14 @@
 from itertools import pairwise
 from typing import NamedTuple
 
+from qiattn.geometry import Geometry
+from qiattn_hw.sizes import Sizes
+
+#: The build that is proved. It is small, so that the solver can fill every buffer and table.
+SIZES = Sizes(
+    geometry=Geometry(lanes=2, max_row=8), buffer_beats=4, slack_beats=2, rows_in_flight=2
+)
+
 
 class Proof(NamedTuple):
     """Claims and covers are chosen by shell patterns.

@@ -15,9 +15,9 @@ from qiattn_hw.arithmetic.multiply import (
     multiply_add,
     square_add,
 )
-from qiattn_hw.flow.memory import ROW_INDEX_BITS, recall, row_table
 from qiattn_hw.flow.pacer import Pacer
 from qiattn_hw.flow.pipeline import count, delay, delay_flag, flow, register
+from qiattn_hw.flow.row_tables import RowTables
 
 # A row is two jobs, unmarked and marked, through the same divider and multipliers.
 _JOB_INTERVAL = ROW_INTERVAL // 2
@@ -27,18 +27,22 @@ _TAIL_LATENCY = MULTIPLY_LATENCY + SQUARE_LATENCY
 class Coefficients(wiring.Component):
     """:func:`qiattn.fixed.scalars.coefficients`, and each row's status.
 
+    Parameters:
+        rows_in_flight: the most rows that may be in the datapath at once.
+
     Members:
         rows, totals: for each row, from the intake and the marking pass.
         progress, done: from the recurrence.
         tickets: for the output pass.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, rows_in_flight: int) -> None:
+        self.rows_in_flight = rows_in_flight
         super().__init__(
             {
-                "rows": In(flow(layouts.ROW)),
+                "rows": In(flow(layouts.row(rows_in_flight))),
                 "totals": In(flow(layouts.TOTALS)),
-                "progress": In(flow(layouts.PROGRESS)),
+                "progress": In(flow(layouts.progress(rows_in_flight))),
                 "done": In(1),
                 "tickets": Out(flow(layouts.OUTPUT_TICKET)),
             }
@@ -46,15 +50,18 @@ class Coefficients(wiring.Component):
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
-        m.submodules.pacer = pacer = Pacer(interval=_JOB_INTERVAL, job_bits=1)
+        tables = RowTables(m, self.rows_in_flight)
+        m.submodules.pacer = pacer = Pacer(
+            interval=_JOB_INTERVAL, rows_in_flight=self.rows_in_flight, job_bits=1
+        )
         m.submodules.divider = divider = Divider(
             dividend=signed(SUM_BITS + 1),
             fraction_bits=OFFSET_FRAC - PSI_FRAC,
             interval=_JOB_INTERVAL,
             stages=OFFSET_BITS // _JOB_INTERVAL,
         )
-        gains = recall(m, self.progress, "gains", pacer.row)
-        counts = row_table(m, self.totals.p.counts, write=self.totals.valid, read_at=pacer.row)
+        gains = tables.recall(self.progress, "gains", pacer.row)
+        counts = tables.store(self.totals.p.counts, write=self.totals.valid, read_at=pacer.row)
         m.d.comb += [
             pacer.arrived.eq(self.done),
             divider.input.valid.eq(pacer.start),
@@ -63,12 +70,15 @@ class Coefficients(wiring.Component):
         ]
 
         finished = delay_flag(m, divider.output.valid, _TAIL_LATENCY)
-        jobs = count(m, finished, 1 + ROW_INDEX_BITS)
+        jobs = count(m, finished, 1 + tables.index_bits)
         row, marked = jobs[1:], jobs[0]
-        offsets = count(m, divider.output.valid, 1 + ROW_INDEX_BITS)
+        offsets = count(m, divider.output.valid, 1 + tables.index_bits)
         shift, spread = (
             multiply_add(
-                m, divider.output.p, recall(m, self.rows, name, offsets[1:]), 1 << WEIGHTED_DROP - 1
+                m,
+                divider.output.p,
+                tables.recall(self.rows, name, offsets[1:]),
+                1 << WEIGHTED_DROP - 1,
             )[WEIGHTED_DROP : WEIGHTED_DROP + BLEND_BITS].as_signed()
             for name in ("weight", "spread")
         )
@@ -81,10 +91,10 @@ class Coefficients(wiring.Component):
             second.floor.eq(floor),
             first.eq(register(m, second, enable=finished)),
             self.tickets.valid.eq(finished & marked),
-            end.status.steps.eq(recall(m, self.progress, "steps", row)),
-            end.ends_tile.eq(recall(m, self.rows, "ends_tile", row)),
+            end.status.steps.eq(tables.recall(self.progress, "steps", row)),
+            end.ends_tile.eq(tables.recall(self.rows, "ends_tile", row)),
             *(
-                end.status[name].eq(recall(m, self.rows, name, row))
+                end.status[name].eq(tables.recall(self.rows, name, row))
                 for name in ("reverse", "bad_logit", "fault")
             ),
         ]

@@ -9,8 +9,8 @@ from qiattn.tables import INVERSE_ROOT
 from qiattn_hw import layouts
 from qiattn_hw.arithmetic.interpolator import Interpolator
 from qiattn_hw.arithmetic.multiply import MULTIPLY_LATENCY
-from qiattn_hw.flow.memory import recall, row_count
 from qiattn_hw.flow.pipeline import delay, delay_flag, flow, register
+from qiattn_hw.flow.row_tables import RowTables
 from qiattn_hw.passes.marking import rescale
 
 _SCALE_LATENCY = 3 + Interpolator.LATENCY
@@ -18,6 +18,9 @@ _SCALE_LATENCY = 3 + Interpolator.LATENCY
 
 class Normaliser(wiring.Component):
     """:func:`qiattn.fixed.scalars.scale` and :func:`qiattn.fixed.scalars.threshold`.
+
+    Parameters:
+        rows_in_flight: the most rows that may be in the datapath at once.
 
     Members:
         rows: each row's settings, from the intake.
@@ -27,10 +30,11 @@ class Normaliser(wiring.Component):
 
     LATENCY = _SCALE_LATENCY + MULTIPLY_LATENCY
 
-    def __init__(self) -> None:
+    def __init__(self, *, rows_in_flight: int) -> None:
+        self.rows_in_flight = rows_in_flight
         super().__init__(
             {
-                "rows": In(flow(layouts.ROW)),
+                "rows": In(flow(layouts.row(rows_in_flight))),
                 "energy": In(flow(ENERGY_BITS)),
                 "tickets": Out(flow(layouts.MARKING_TICKET)),
             }
@@ -38,6 +42,7 @@ class Normaliser(wiring.Component):
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
+        tables = RowTables(m, self.rows_in_flight)
         m.submodules.table = table = Interpolator(table=INVERSE_ROOT, lanes=1)
         integer_pairs = range(2 * U_FRAC, ENERGY_BITS, 2)
         halvings = Signal(range(len(integer_pairs) + 1), reset_less=True)
@@ -52,8 +57,8 @@ class Normaliser(wiring.Component):
             m, (table.results[0] >> delay(m, halvings, 1 + table.LATENCY))[:SCALE_FRAC]
         )
 
-        row = row_count(m, delay_flag(m, self.energy.valid, _SCALE_LATENCY - 1))
-        root, relative = (recall(m, self.rows, name, row) for name in ("root", "relative"))
+        row = tables.count(delay_flag(m, self.energy.valid, _SCALE_LATENCY - 1))
+        root, relative = (tables.recall(self.rows, name, row) for name in ("root", "relative"))
         m.d.comb += [
             self.tickets.valid.eq(delay_flag(m, self.energy.valid, self.LATENCY)),
             self.tickets.p.scale.eq(delay(m, scale, MULTIPLY_LATENCY)),

@@ -19,15 +19,14 @@ from qiattn_hw.arithmetic.multiply import (
     split,
     sum_of_products,
 )
-from qiattn_hw.flow.memory import ROW_INDEX_BITS, recall, row_count, row_table
 from qiattn_hw.flow.pipeline import delay, delay_flag, flow, register
+from qiattn_hw.flow.row_tables import RowTables
 
 _STEP_LATENCY = chain_latency(4)
 _BUDGET_LATENCY = chain_latency(3)
 assert STEP_CYCLES == _STEP_LATENCY + 2
 
-# A row's place in the ring, which runs this far ahead of its sums: a table read, and a choice.
-_SLOT = StructLayout({"index": ROW_INDEX_BITS, "step": layouts.STEPS_BITS})
+# A row's slot in the ring runs this many cycles ahead of its sums: a table read, and a choice.
 _SLOT_LEAD = 2
 
 
@@ -38,36 +37,42 @@ class Recurrence(wiring.Component):
     it has while it works out the next. A row that has stopped keeps turning, so that rows leave
     in order, and time does not depend on data.
 
+    Parameters:
+        rows_in_flight: the most rows that may be in the datapath at once.
+
     Members:
         rows, totals, shares: for each row, in that order.
         progress: each state that is accepted, beginning with that of no steps.
         done: the oldest row's last progress has been given.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, rows_in_flight: int) -> None:
+        self.rows_in_flight = rows_in_flight
         super().__init__(
             {
-                "rows": In(flow(layouts.ROW)),
+                "rows": In(flow(layouts.row(rows_in_flight))),
                 "totals": In(flow(layouts.TOTALS)),
                 "shares": In(flow(SHARE_FRAC + 1)),
-                "progress": Out(flow(layouts.PROGRESS)),
+                "progress": Out(flow(layouts.progress(rows_in_flight))),
                 "done": Out(1),
             }
         )
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
-        slot = Signal(_SLOT, reset_less=True)
-        valid, fresh = self._schedule(m, slot)
+        tables = RowTables(m, self.rows_in_flight)
+        slot_layout = StructLayout({"index": tables.index_bits, "step": layouts.STEPS_BITS})
+        slot = Signal(slot_layout, reset_less=True)
+        valid, fresh = self._schedule(m, tables, slot)
 
         # A cycle before the turn: what the row came in with.
         first, marked_count = (
-            row_table(m, value, write=self.totals.valid, read_at=slot.index)
+            tables.store(value, write=self.totals.valid, read_at=slot.index)
             for value in (self.totals.p.sums, self.totals.p.counts[1])
         )
-        share = row_table(m, self.shares.p, write=self.shares.valid, read_at=slot.index)
+        share = tables.store(self.shares.p, write=self.shares.valid, read_at=slot.index)
         reverse, rule, limit = (
-            recall(m, self.rows, name, slot.index) for name in ("reverse", "rule", "limit")
+            tables.recall(self.rows, name, slot.index) for name in ("reverse", "rule", "limit")
         )
         odd = register(m, slot.step[0])
 
@@ -115,16 +120,16 @@ class Recurrence(wiring.Component):
         ]
         return m
 
-    def _schedule(self, m: Module, slot: Any) -> tuple[Any, Any]:
+    def _schedule(self, m: Module, tables: RowTables, slot: Any) -> tuple[Any, Any]:
         """Send a row round again, or let one in. Give the slot's valid and, later, fresh flags."""
         valid, enter = Signal(), Signal()
-        entered = row_count(m, enter)
+        entered = tables.count(enter)
         # Rows of one tile turn equally often, but those of the next might overtake them.
-        opens_tile = recall(m, self.rows, "opens_tile", entered)
-        empty = delay_flag(m, entered == row_count(m, self.done))
-        waiting = delay_flag(m, (entered != row_count(m, self.shares.valid)) & ~enter)
+        opens_tile = tables.recall(self.rows, "opens_tile", entered)
+        empty = delay_flag(m, entered == tables.count(self.done))
+        waiting = delay_flag(m, (entered != tables.count(self.shares.valid)) & ~enter)
 
-        steps = recall(m, self.rows, "steps", slot.index)
+        steps = tables.recall(self.rows, "steps", slot.index)
         final = delay(m, register(m, slot.step) == steps, STEP_CYCLES - 2)
         returning, back = delay_flag(m, valid, STEP_CYCLES - 1), delay(m, slot, STEP_CYCLES - 1)
         again = returning & ~final
