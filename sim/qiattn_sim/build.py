@@ -1,62 +1,40 @@
 """Compiling the core into a shared library, once for each geometry."""
 
-import hashlib
 import os
 import platform
 import shutil
-import tempfile
-from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-import platformdirs
-from filelock import FileLock, Timeout
-
 import qiattn
 import qiattn_hw
-from qiattn.errors import QiattnError
-from qiattn.files import replacing
 from qiattn.geometry import Geometry
 from qiattn.progress import notice
 from qiattn_hw import tools
+from qiattn_sim.cache import BUILD_TIMEOUT_S, Built, cached, file_digest
+from qiattn_sim.elaborate import elaborate
 
 _GLUE = Path(__file__).with_name("glue.cpp")
 GLUE_HEADER = _GLUE.with_suffix(".h")
 #: The Verilator warnings that generated Verilog is excused from, and why.
 WAIVERS = Path(qiattn_hw.__file__).with_name("waivers.vlt")
-_BUILD_TIMEOUT_S = 900
-# Folders of qiattn_hw that the Verilog is not made from.
-_USERS_OF_CORE = ("formal", "bitstream")
-
-
-def cache_folder() -> Path:
-    """Where the libraries are kept: ``QIATTN_CACHE``, or the user's cache folder."""
-    return Path(os.environ.get("QIATTN_CACHE") or platformdirs.user_cache_dir("qiattn")).absolute()
+# Verilator works on copies of these, so it can read nothing else of ours but the Verilog.
+_BESIDE_THE_VERILOG = (_GLUE, GLUE_HEADER, WAIVERS)
 
 
 def library(geometry: Geometry) -> Path:
-    """The library for a geometry, compiled now if these sources have not been before."""
-    name = f"core-{geometry.lanes}x{geometry.max_row}-{_sources_digest()}.so"
-    return cached(name, lambda folder: _compile(geometry, folder))
+    """The library for a geometry, compiled now if need be.
 
-
-def cached(name: str, build: Callable[[Path], Path]) -> Path:
-    """The cache's file of this name. If it is missing, ``build`` makes it in a scratch folder."""
-    path = cache_folder() / name
-    if path.exists():
-        return path
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock"), timeout=_BUILD_TIMEOUT_S):
-            if not path.exists():
-                # Make cannot work in a folder whose name has a space, as a home folder's may.
-                with tempfile.TemporaryDirectory() as folder, replacing(path) as draft:
-                    shutil.copyfile(build(Path(folder)), draft)
-    except Timeout as error:
-        raise QiattnError(f"another process has been compiling {path} for too long") from error
-    except OSError as error:
-        raise QiattnError(f"cannot compile {name}: {error}. Set QIATTN_CACHE") from error
-    return path
+    The Verilog and the library are cached apart, so an edit that leaves the Verilog as it was
+    costs no compiling.
+    """
+    name = f"core-{geometry.lanes}x{geometry.max_row}"
+    # Sources are recorded by their paths, so each installation needs a record of its own.
+    installation = (qiattn.__file__, qiattn_hw.__file__, version("amaranth"))
+    verilog = cached(f"{name}.v", (geometry, installation), partial(elaborate, geometry))
+    inputs = [file_digest(path) for path in (verilog, *_BESIDE_THE_VERILOG, Path(__file__))]
+    return cached(f"{name}.so", (inputs, platform.platform()), partial(_compile, geometry, verilog))
 
 
 def make_variables() -> str:
@@ -67,24 +45,13 @@ def make_variables() -> str:
     return f"CXX={compiler} LINK={compiler} AR=ar RANLIB=ranlib"
 
 
-def _sources_digest() -> str:
-    """Elaborating takes seconds, so the key is everything that the Verilog is made from."""
-    software, gateware = (Path(package.__file__ or "").parent for package in (qiattn, qiattn_hw))
-    sources = [*software.glob("*.py"), *software.glob("fixed/*.py"), WAIVERS]
-    sources += [path for path in gateware.rglob("*.py") if path.parent.name not in _USERS_OF_CORE]
-    digest = hashlib.sha256(f"{version('amaranth')} {platform.platform()}".encode())
-    for source in [*sorted(sources), _GLUE, GLUE_HEADER, Path(__file__)]:
-        digest.update(source.read_bytes())
-    return digest.hexdigest()[:16]
-
-
-def _compile(geometry: Geometry, folder: Path) -> Path:
-    from qiattn_hw.verilog import TOP, generate  # Amaranth is slow to import, and seldom needed
+def _compile(geometry: Geometry, verilog: Path, folder: Path) -> Built:
+    from qiattn_hw.verilog import TOP  # Amaranth is slow to import, and seldom needed
 
     verilator = tools.find("verilator")
     with notice(f"Compiling the {geometry.lanes}-lane core with Verilator, once: about 20 s"):
-        (folder / "core.v").write_text(generate(geometry))
-        for source in (_GLUE, GLUE_HEADER, WAIVERS):
+        shutil.copy(verilog, folder / "core.v")
+        for source in _BESIDE_THE_VERILOG:
             shutil.copy(source, folder)
         command: list[str | Path] = [verilator.path, "--cc", "--exe", "--build", "-j", "0"]
         command += ["-O3", "--x-assign", "fast", "--x-initial", "fast", "--no-timing"]
@@ -97,5 +64,5 @@ def _compile(geometry: Geometry, folder: Path) -> Path:
             "core.v",
             _GLUE.name,
         ]
-        tools.run(command, cwd=folder, timeout_s=_BUILD_TIMEOUT_S)
-    return folder / "obj_dir/core.so"
+        tools.run(command, cwd=folder, timeout_s=BUILD_TIMEOUT_S)
+    return Built(folder / "obj_dir/core.so")

@@ -1,13 +1,15 @@
 """Compiling the firmware and its simulated board into a shared library."""
 
-import hashlib
 import os
 import platform
+import re
+from functools import partial
 from pathlib import Path
 
 from qiattn.rtos.headers import headers, write_headers
 from qiattn_hw import tools
-from qiattn_sim.build import GLUE_HEADER, cached
+from qiattn_sim.build import GLUE_HEADER
+from qiattn_sim.cache import Built, cached
 
 # A wheel carries a copy of the checkout's C.
 _PACKAGED = Path(__file__).with_name("sources")
@@ -25,20 +27,25 @@ _TIMEOUT_S = 300
 def library() -> Path:
     """The library, compiled now if need be. ``QIATTN_SANITISE=1`` chooses the strict build."""
     flags = [*_FLAGS, *(STRICT if os.environ.get("QIATTN_SANITISE") == "1" else [])]
-    included = sorted(path for folder in _INCLUDES for path in folder.rglob("*.h"))
-    digest = hashlib.sha256(repr((flags, headers(), platform.platform())).encode())
-    for source in [*_FIRMWARE, *_HOST, *included, GLUE_HEADER, Path(__file__)]:
-        digest.update(source.read_bytes())
-    return cached(f"rtos-{digest.hexdigest()[:16]}.so", lambda folder: _compile(flags, folder))
+    recipe = (flags, _FIRMWARE, _HOST, headers(), platform.platform())
+    return cached("rtos.so", recipe, partial(_compile, flags))
 
 
-def _compile(flags: list[str], folder: Path) -> Path:
+def _compile(flags: list[str], folder: Path) -> Built:
     write_headers(folder)
     folders = [folder, GLUE_HEADER.parent, *_INCLUDES]
     compiler = [os.environ.get("CC", "cc"), *flags, *(f"-I{path}" for path in folders)]
+    run = partial(tools.run, cwd=folder, timeout_s=_TIMEOUT_S)
     # Only the firmware is charged for its basic blocks.
-    command: list[str | Path] = [*compiler, "-fsanitize-coverage=trace-pc", "-c", *_FIRMWARE]
-    tools.run(command, cwd=folder, timeout_s=_TIMEOUT_S)
-    command = [*compiler, "-shared", "-o", "rtos.so", *_HOST, *folder.glob("*.o")]
-    tools.run(command, cwd=folder, timeout_s=_TIMEOUT_S)
-    return folder / "rtos.so"
+    run([*compiler, "-MMD", "-fsanitize-coverage=trace-pc", "-c", *_FIRMWARE])
+    run([*compiler, "-MMD", "-c", *_HOST])
+    run([*compiler, "-shared", "-o", "rtos.so", *sorted(folder.glob("*.o"))])
+    sources = {folder / path for rule in folder.glob("*.d") for path in _prerequisites(rule)}
+    return Built(folder / "rtos.so", [*sources, Path(__file__)])
+
+
+def _prerequisites(rule: Path) -> list[str]:
+    """The files that the compiler read, from the rule for Make that ``-MMD`` has it write."""
+    _target, *paths = re.findall(r"(?:\\ |\S)+", rule.read_text().replace("\\\n", " "))
+    # In a rule, a space or a # has a backslash before it, and a $ is doubled.
+    return [re.sub(r"\\(?=[ #])|\$(?=\$)", "", path) for path in paths]
