@@ -32,9 +32,9 @@ from qiattn.service.server import Server
 from qiattn.testbed.arrivals import Arrivals
 from qiattn.testbed.assumptions import BYTES_PER_LOGIT, DDR_MB_S, LINKS, SHAPES, Link
 from qiattn.testbed.bench import Bench
+from qiattn.testbed.projection import Deployment, project
 from qiattn.testbed.workloads import PRESETS
 from qiattn.torch.language_model import LanguageModel
-from qiattn_sim.projection import Deployment, project
 
 MOST_ERROR = 0.15
 MOST_PROJECTION_S = 10

@@ -14,8 +14,7 @@ from tqdm.contrib.itertools import product
 from qiattn.board.design import CLOCK_MHZ
 from qiattn.files import write_picture
 from qiattn.rtos.layout import Policy
-from qiattn_sim.rtos.system import System
-from qiattn_sim.rtos.traffic import (
+from qiattn.testbed.traffic import (
     MIX,
     Stream,
     bursty_schedule,
@@ -23,6 +22,7 @@ from qiattn_sim.rtos.traffic import (
     throughput_lost,
     violation_rates,
 )
+from qiattn_sim.rtos.system import System
 
 LEAST_GAIN = 10
 MOST_COST = 0.01

@@ -5,8 +5,7 @@ import pytest
 
 from qiattn.board.design import CLOCK_MHZ
 from qiattn.rtos.layout import Policy
-from qiattn_sim.rtos.system import System
-from qiattn_sim.rtos.traffic import (
+from qiattn.testbed.traffic import (
     MIX,
     Schedule,
     Stream,
@@ -15,6 +14,7 @@ from qiattn_sim.rtos.traffic import (
     throughput_lost,
     violation_rates,
 )
+from qiattn_sim.rtos.system import System
 
 SMALL_MIX = (
     Stream("tiny", (128,) * 12, 0, share=0.03),

@@ -14,8 +14,8 @@ from qiattn.rtos import layout
 from qiattn.rtos.layout import Outcome, Policy
 from qiattn.rtos.ring import GEOMETRY, Ring, RingFullError
 from qiattn.settings import quantise
+from qiattn.testbed.traffic import Stream
 from qiattn_sim.rtos.system import Mishap, System
-from qiattn_sim.rtos.traffic import Stream
 
 LANES = GEOMETRY.lanes
 CYCLE_S = 1e-6 / CLOCK_MHZ
@@ -216,8 +216,8 @@ def test_a_descriptor_with_a_right_sum_is_still_checked(field, value):
 
 @pytest.mark.parametrize(
     ("word", "value"),
-    [(0, 0), (2, 3), (2, 5), (16, 0), (16, 16_385), (412, 0), (412, 124), (412, 129)],
-    ids=["magic", "fewer rows", "more rows", "empty", "long", "last empty", "short", "overrun"],
+    [(0, 0), (1, 0x0901), (2, 3), (2, 5), (16, 0), (16, 16_385), (412, 0), (412, 124), (412, 129)],
+    ids=["magic", "kind", "fewer", "more", "empty", "long", "last empty", "short", "overrun"],
 )
 def test_a_bad_tile_never_reaches_the_core(word, value):
     system = System(slice_cycles=40)

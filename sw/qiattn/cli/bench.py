@@ -156,8 +156,8 @@ def project(
     """
     from qiattn.rtos.layout import Policy
     from qiattn.runs.store import Run
+    from qiattn.testbed import projection
     from qiattn.testbed.assumptions import load_link, load_shape
-    from qiattn_sim import projection
 
     shape = load_shape(model)
     chosen = load_link(link, shape.heads * context)

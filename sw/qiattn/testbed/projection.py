@@ -26,9 +26,9 @@ from qiattn.testbed.assumptions import (
 )
 from qiattn.testbed.samples import Sampler, Served
 from qiattn.testbed.summary import VARIANTS
+from qiattn.testbed.traffic import MIX, Schedule, Stream, play
 from qiattn.testbed.workloads import Workload
 from qiattn_sim.rtos.system import System
-from qiattn_sim.rtos.traffic import MIX, Schedule, Stream, play
 
 REQUESTS = 10_000
 # More tiles than this tell no more, so longer runs draw on the same ones.
