@@ -3,22 +3,13 @@
 
 /* The latency formula assumes streams that never pause, and the DMA shares the memory. */
 #define PATIENCE 4
-/* A row comes out three passes after it has gone in. */
-#define LATER_PASSES 3
-
-/* The loose form of the latency formula, in which no two rows overlap. */
-static uint64_t serial_cycles(const qi_slice *slice) {
-    const uint32_t steps = QI_HEADER_FIELD(slice->job->header, STEPS);
-    return (uint64_t)slice->cut.bytes / QI_BEAT_BYTES * QI_SERIAL_CYCLES_PER_BEAT +
-           (uint64_t)slice->cut.rows * (QI_SERIAL_CYCLES_PER_ROW + steps * QI_SERIAL_CYCLES_PER_STEP);
-}
 
 static void receive_next(void) {
     if (qi.receiving || qi.done == qi.sent) return;
     const qi_slice *slice = qi_slice_at(qi.done);
     qi_receive(slice);
-    qi.overdue_at =
-        qi_board_now() + qi.config.ticks_per_ms + qi_ticks(PATIENCE * serial_cycles(slice));
+    const uint64_t cycles = slice->job->kind->most_cycles(slice);
+    qi.overdue_at = qi_board_now() + qi.config.ticks_per_ms + qi_ticks(PATIENCE * cycles);
 }
 
 static void send_next(void) {
@@ -27,8 +18,7 @@ static void send_next(void) {
     const qi_slice *slice = qi_slice_at(qi.sent++);
     qi_send(slice);
     receive_next();
-    qi.busy_until =
-        qi_board_now() + qi_ticks(slice->cut.cycles + LATER_PASSES * slice->cut.longest);
+    qi.busy_until = qi_board_now() + qi_ticks(slice->cut.cycles + slice->cut.drain_cycles);
     if (is_new) qi_plan_ahead();
 }
 

@@ -13,7 +13,7 @@ typedef struct {
     uint16_t words[QI_TILE_HEADER_WORDS];
 } __attribute__((aligned(QI_BEAT_BYTES), may_alias)) header_block;
 
-/* A packet must be contiguous, so a slice's header is laid over the 32 bytes before its rows for
+/* A packet must be contiguous, so a slice's header is laid over the 32 bytes before its body for
  * as long as it is being sent. The DMA has read those bytes already, but a retry needs them. */
 static header_block *overlaid, covered;
 
@@ -24,22 +24,22 @@ static void uncover(void) {
 }
 
 void qi_send(const qi_slice *slice) {
-    const uint32_t offset = slice->job->given.request + slice->cut.at;
+    const uint32_t offset = slice->job->given.request + slice->cut.body.at;
     header_block header;
-    qi_slice_header(slice, header.words);
+    slice->job->kind->slice_header(slice, header.words);
     overlaid = (header_block *)(void *)qi_words(offset);
     covered = *overlaid;
     *overlaid = header;
     qi_board_barrier();
     qi_board_write(SEND(ADDRESS), qi.config.region_address + offset);
-    qi_board_write(SEND(LENGTH), QI_HEADER_BYTES + slice->cut.bytes);
+    qi_board_write(SEND(LENGTH), QI_HEADER_BYTES + slice->cut.body.size);
     qi.sending = true;
 }
 
 void qi_receive(const qi_slice *slice) {
-    const uint32_t offset = slice->job->given.reply + slice->cut.at;
+    const uint32_t offset = slice->job->given.reply + slice->cut.reply.at;
     qi_board_write(RECEIVE(ADDRESS), qi.config.region_address + offset);
-    qi_board_write(RECEIVE(LENGTH), slice->cut.bytes);
+    qi_board_write(RECEIVE(LENGTH), slice->cut.reply.size);
     qi.receiving = true;
 }
 
@@ -58,9 +58,9 @@ enum qi_progress qi_receive_progress(const qi_slice *slice) {
     const enum qi_progress found = progress(RECEIVE(STATUS));
     if (found != QI_ENDED) return found;
     qi.receiving = false;
-    if (qi_board_read(RECEIVE(LENGTH)) != slice->cut.bytes) return QI_FAILED;
+    if (qi_board_read(RECEIVE(LENGTH)) != slice->cut.reply.size) return QI_FAILED;
     qi_board_barrier();
-    const uint32_t end = slice->job->given.reply + slice->cut.at + slice->cut.bytes;
+    const uint32_t end = slice->job->given.reply + qi_end(slice->cut.reply);
     return QI_FIELD(*qi_words(end - QI_BEAT_BYTES), STATUS_FAULT) ? QI_FAILED : QI_ENDED;
 }
 

@@ -10,12 +10,13 @@ static bool compute_a_slice(void) {
     (void)tk_ena_dsp();
     if (!slice) return false;
 
-    const qi_descriptor *given = &slice->job->given;
+    const qi_job *job = slice->job;
+    const qi_cut *cut = &slice->cut;
     uint16_t header[QI_TILE_HEADER_WORDS];
-    qi_slice_header(slice, header);
+    job->kind->slice_header(slice, header);
     const uint32_t fault =
-        qi_kernel_tile(header, qi_words(given->request + QI_HEADER_BYTES + slice->cut.at),
-                       slice->cut.bytes / 2, qi_words(given->reply + slice->cut.at));
+        job->kind->compute(header, qi_body(job) + cut->body.at / 2, cut->body.size / 2,
+                           qi_words(job->given.reply + cut->reply.at));
 
     (void)tk_dis_dsp();
     if (fault) slice->job->outcome = QI_OUTCOME_BAD_TILE;

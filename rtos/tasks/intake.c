@@ -14,23 +14,31 @@ static bool is_sound(const qi_descriptor *given, uint32_t ticket) {
     uint32_t words[sizeof *given / sizeof(uint32_t)], sum = ticket;
     __builtin_memcpy(words, given, sizeof words);
     for (unsigned i = 0; i < sizeof words / sizeof *words; i++) sum += words[i];
-    const uint32_t bytes = given->request_bytes, reply_bytes = bytes - QI_HEADER_BYTES;
+    const uint32_t bytes = given->request_bytes;
     return sum == QI_RING_MAGIC && given->tile_class < QI_RING_CLASSES &&
            bytes > QI_HEADER_BYTES && bytes % QI_BEAT_BYTES == 0 &&
-           is_in_arena(given->request, bytes) && is_in_arena(given->reply, reply_bytes) &&
-           (given->request + bytes <= given->reply || given->reply + reply_bytes <= given->request);
+           is_in_arena(given->request, bytes);
 }
 
-/* Only the first slice's rows are read, so a long job does not hold up the next descriptor. */
+static bool has_room_for_reply(const qi_job *job) {
+    const qi_descriptor *given = &job->given;
+    const uint32_t bytes = job->kind->reply_bytes(job->header, qi_body_bytes(job));
+    return is_in_arena(given->reply, bytes) &&
+           (given->request + given->request_bytes <= given->reply ||
+            given->reply + bytes <= given->request);
+}
+
+/* Only the first slice is read, so a long job does not hold up the next descriptor. */
 static uint32_t examine(qi_job *job) {
     if (!is_sound(&job->given, job->ticket)) return QI_OUTCOME_BAD_DESCRIPTOR;
     __builtin_memcpy(job->header, qi_words(job->given.request), QI_HEADER_BYTES);
-    job->rows_left = QI_HEADER_FIELD(job->header, ROWS);
+    job->kind = qi_kind_of(job->header);
+    if (!job->kind || !job->kind->accepts(job->header)) return QI_OUTCOME_BAD_TILE;
+    if (!has_room_for_reply(job)) return QI_OUTCOME_BAD_DESCRIPTOR;
     job->cycles_left = job->given.cycles;
     if (qi.config.policy == QI_POLICY_PRIORITY) job->rank = job->given.tile_class;
     if (qi.config.policy == QI_POLICY_EDF) job->rank = job->given.deadline;
-    return qi_header_is_valid(job->header) && qi_find_cut(job) ? QI_OUTCOME_DONE
-                                                               : QI_OUTCOME_BAD_TILE;
+    return qi_find_cut(job) ? QI_OUTCOME_DONE : QI_OUTCOME_BAD_TILE;
 }
 
 /* Queues the job, unless the work that goes before it would make it late. */

@@ -1,29 +1,14 @@
 /* Cutting jobs into slices, and noticing when a job's last slice is done. */
 #include "tasks.h"
 
-/* Moves the job's cut on to its next rows. False if they are not what its size and header say. */
+/* Moves the job's cut on to its next part. False if that is not what its size and header say. */
 bool qi_find_cut(qi_job *job) {
-    const volatile uint16_t *rows = qi_words(job->given.request + QI_HEADER_BYTES);
-    const uint32_t end = job->given.request_bytes - QI_HEADER_BYTES;
-    const uint32_t stepping = QI_HEADER_FIELD(job->header, STEPS) + 1;
-    const uint32_t least_cycles = stepping > QI_ROW_INTERVAL ? stepping : QI_ROW_INTERVAL;
-    qi_cut cut = {.at = job->cut.at + job->cut.bytes};
-    uint32_t at = cut.at;
-
-    while (cut.rows < job->rows_left && at < end) {
-        const uint32_t length = rows[at / 2];
-        if (length == 0 || length > QI_LONGEST_ROW) return false;
-        const uint32_t beats = (length + QI_LANES - 1) / QI_LANES + 1;
-        const uint32_t cycles = beats > least_cycles ? beats : least_cycles;
-        if (cut.rows && cut.cycles + cycles > qi.config.slice_cycles) break;
-        at += beats * QI_BEAT_BYTES;
-        cut.rows++;
-        cut.cycles += cycles;
-        if (beats > cut.longest) cut.longest = beats;
-    }
-    cut.bytes = at - cut.at;
-    job->cut = cut;
-    return cut.rows == job->rows_left ? at == end : at < end;
+    job->cut = (qi_cut){
+        .body.at = qi_end(job->cut.body),
+        .reply.at = qi_end(job->cut.reply),
+        .items.at = qi_end(job->cut.items),
+    };
+    return job->kind->size_cut(job, &job->cut);
 }
 
 void qi_finish(qi_job *job, uint32_t outcome) {
@@ -48,13 +33,12 @@ bool qi_begin_slice(void) {
     return true;
 }
 
-/* Apart from qi_begin_slice, so that the DMA need not wait while rows are counted. */
+/* Apart from qi_begin_slice, so that the DMA need not wait while the next cut is found. */
 void qi_plan_ahead(void) {
     qi_job *job = qi.waiting;
     if (!job->started_at) job->started_at = qi_board_now();
-    job->rows_left -= job->cut.rows;
     job->cycles_left -= job->cut.cycles < job->cycles_left ? job->cut.cycles : job->cycles_left;
-    if (job->rows_left) {
+    if (qi_end(job->cut.body) < qi_body_bytes(job)) {
         if (qi_find_cut(job)) return;
         job->outcome = QI_OUTCOME_BAD_TILE;
     }
@@ -63,13 +47,3 @@ void qi_plan_ahead(void) {
 }
 
 void qi_end_slice(void) { release(qi_slice_at(qi.done++)->job); }
-
-/* The job's header, with the slice's count of rows. */
-void qi_slice_header(const qi_slice *slice, uint16_t header[QI_TILE_HEADER_WORDS]) {
-    _Static_assert(QI_HEADER_ROWS_AT % 16 == 0 && QI_HEADER_ROWS_BITS > 16, "the field's words");
-    const uint32_t high_mask = (1u << (QI_HEADER_ROWS_BITS - 16)) - 1;
-    uint16_t *rows = &header[QI_HEADER_ROWS_AT / 16];
-    __builtin_memcpy(header, slice->job->header, QI_HEADER_BYTES);
-    rows[0] = (uint16_t)slice->cut.rows;
-    rows[1] = (uint16_t)((rows[1] & ~high_mask) | slice->cut.rows >> 16);
-}

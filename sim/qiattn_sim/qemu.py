@@ -14,6 +14,7 @@ import numpy as np
 
 from qiattn.board.design import LANES
 from qiattn.errors import DeviceError, InputError, MissingToolError
+from qiattn.kinds.rows import reply_words_for
 from qiattn.rtos.headers import write_headers
 from qiattn.tile import HEADER_WORDS, Fault
 from qiattn_hw import tools
@@ -50,7 +51,7 @@ def decode_answers(data: bytes, requests: Iterable[np.ndarray]) -> list[Answer]:
     answers, at = [], 0
     for request in requests:
         fault, ticks = _ANSWER.unpack_from(data, at)
-        reply = np.frombuffer(data, "<u2", len(request) - HEADER_WORDS, at + _ANSWER.size)
+        reply = np.frombuffer(data, "<u2", reply_words_for(request), at + _ANSWER.size)
         answers.append(Answer(Fault(fault), reply, ticks * _INSTRUCTIONS_PER_TICK))
         at += _ANSWER.size + reply.nbytes
     return answers

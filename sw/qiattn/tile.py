@@ -4,6 +4,8 @@ A request is one packet: a 32-byte header, then for each row a beat that holds i
 followed by its logits padded to whole beats. The reply is one packet with, for each row, its
 probabilities padded with zeros to whole beats, followed by a beat that holds its status.
 A length or a status is the first word of its beat.
+
+That is a tile of rows. :mod:`qiattn.kinds` says which parts of this every kind of tile shares.
 """
 
 import enum
@@ -12,9 +14,9 @@ from functools import lru_cache
 import numpy as np
 
 from qiattn.bitfields import Field, Fields
-from qiattn.errors import DeviceError, InputError
+from qiattn.errors import DeviceError
 from qiattn.formats import LIMIT_FRAC, U_FRAC, WEIGHT_FRAC
-from qiattn.settings import Settings, StopRule
+from qiattn.settings import Settings
 
 #: As binary16 this is a NaN, and as a length too long, so no valid row passes for a header.
 MAGIC = 0xFE51
@@ -57,7 +59,7 @@ class Fault(enum.IntEnum):
     ABORTED = 5
 
 
-FAULT_CAUSES = {
+FAULT_CAUSES: dict[int, str] = {
     Fault.BAD_HEADER: "the header has a wrong magic, version, kind, lane count, rule or no rows",
     Fault.BAD_LENGTH: "a row is empty, or longer than the core's longest",
     Fault.EARLY_END: "TLAST came before the last row's last beat",
@@ -66,13 +68,23 @@ FAULT_CAUSES = {
 }
 
 
+def header_of(request: memoryview) -> int:
+    """The header in a request's bytes, as one integer to decode."""
+    return int.from_bytes(request[: 2 * HEADER_WORDS], "little")
+
+
+def fault_of(reply: np.ndarray, lanes: int) -> int:
+    """The :class:`Fault` in a reply's last beat: 0 unless the core refused the tile."""
+    return int(STATUS.decode(int(reply[-lanes]))["fault"]) if len(reply) >= lanes else Fault.NONE
+
+
 def row_beats(lengths: np.ndarray, lanes: int) -> np.ndarray:
     """The beats that each row's logits take."""
     return np.asarray((lengths + lanes - 1) // lanes)
 
 
 def reply_words(lengths: np.ndarray, lanes: int) -> int:
-    """The size of a tile's reply. Its request is ``HEADER_WORDS`` longer."""
+    """The words that rows of these lengths take in a reply."""
     return int(row_beats(lengths, lanes).sum() + len(lengths)) * lanes
 
 
@@ -90,8 +102,7 @@ def unpack(
     reply: np.ndarray, lengths: np.ndarray, lanes: int
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """A reply's probabilities, as wide as its longest row, and its rows' status fields."""
-    fault = STATUS.decode(int(reply[-lanes]))["fault"] if len(reply) >= lanes else Fault.NONE
-    if fault:
+    if fault := fault_of(reply, lanes):
         raise DeviceError(f"the core refused the tile: {FAULT_CAUSES.get(fault, 'unknown fault')}")
     if len(reply) != (expected := reply_words(lengths, lanes)):
         raise DeviceError(f"the core's reply has {2 * len(reply)} bytes, not {2 * expected}")
@@ -101,28 +112,6 @@ def unpack(
     else:
         _as_beats(frame, lanes)[used] = _as_beats(reply, lanes)
     return frame[:, : lengths.max()].view(np.float16), STATUS.decode(frame[:, -lanes])
-
-
-def measure(body: memoryview, lanes: int) -> tuple[list[int], int]:
-    """A request's row lengths and steps, once they are known to account for all its bytes."""
-    header_bytes = 2 * HEADER_WORDS
-    if len(body) <= header_bytes or len(body) % (2 * lanes):
-        raise InputError(f"{len(body)} bytes are not a tile of {lanes} lanes")
-    header = HEADER.decode(int.from_bytes(body[:header_bytes], "little"))
-    found = (header["magic"], header["version"], header["kind"], header["lanes"])
-    if found != (MAGIC, VERSION, KIND_ROWS, lanes):
-        raise InputError(f"the tile's header is not version {VERSION} for {lanes} lanes")
-    if header["rule"] >= len(StopRule):
-        raise InputError(f"the tile's header has an unknown stop rule, {header['rule']}")
-    words = body.cast("H")
-    lengths, position, end = [], HEADER_WORDS, len(words)
-    while position < end:
-        length = words[position]
-        lengths.append(length)
-        position += lanes + length + -length % lanes
-    if position != end or len(lengths) != header["rows"]:
-        raise InputError("the tile's rows do not add up to its size")
-    return lengths, header["steps"]
 
 
 @lru_cache(maxsize=4096)

@@ -18,6 +18,7 @@ from qiattn.diagnostics.stimulus import random_config, random_rows
 from qiattn.settings import quantise
 from qiattn_sim.board.device import SimulatedBoard, write_overlay
 from qiattn_sim.board.dma import Mishap
+from qiattn_sim.core import SimulatedCore
 
 LANES = design.LANES
 model = qiattn.open_backend("model")
@@ -160,6 +161,19 @@ def test_a_request_that_cannot_be_sent_fails_in_its_turn(backend, request_words)
     assert_answers(next(replies), rows)
     with pytest.raises(DeviceError, match="a request must be"):
         next(replies)
+    assert_works(backend)
+
+
+def test_a_reply_may_outgrow_its_request_up_to_the_largest_buffer(backend, monkeypatch):
+    """The core knows only rows, so it is handed these in place of another kind's short request."""
+    rows, send = logits(50, 1000), SimulatedCore.send
+    job = job_for(rows)
+    short = job._replace(request=job.request[:20])
+    with monkeypatch.context() as patch:
+        patch.setattr(SimulatedCore, "send", lambda core, words, tlast: send(core, job.request))
+        assert_answers(next(backend.exchange([short])), rows)
+    with pytest.raises(DeviceError, match="a reply must be at most 1048576 bytes"):
+        next(backend.exchange([short._replace(reply_words=LARGEST_WORDS + LANES)]))
     assert_works(backend)
 
 

@@ -6,7 +6,8 @@ from running import run
 def test_the_tasks_under_the_sanitisers_with_warnings_as_errors():
     runtime = run("cc", "-print-file-name=libasan.so").stdout.strip()
     done = run(
-        *(sys.executable, "-m", "pytest", "-qx", "--capture=sys", "tests/rtos/test_tasks.py"),
+        *(sys.executable, "-m", "pytest", "-qx", "--capture=sys"),
+        *("tests/rtos/test_tasks.py", "tests/rtos/test_second_kind.py"),
         QIATTN_SANITISE="1",
         LD_PRELOAD=runtime,
         ASAN_OPTIONS="detect_leaks=0",  # Python's own

@@ -43,6 +43,7 @@ MALFORMED = {
     "no tile": (tile_frame(b""), "0 bytes are not a tile"),
     "odd size": (tile_frame(request().tobytes()[:-1]), "not a tile of 4 lanes"),
     "other lanes": (tile_frame(request(lanes=8)), "header is not version 1 for 4 lanes"),
+    "unknown tile": (tile_frame(altered(1, 0x0901)), "unknown kind, 9"),
     "cut short": (tile_frame(request()[:-4]), "do not add up"),
     "row count": (tile_frame(altered(2, 3)), "do not add up"),
     "row length": (tile_frame(altered(16, 60_000)), "do not add up"),

@@ -14,13 +14,13 @@ from typing import Any
 import attrs
 import numpy as np
 
-from qiattn import tile
 from qiattn.board.design import CLOCK_MHZ
 from qiattn.errors import DeviceError, InputError
 from qiattn.geometry import ROWS_IN_FLIGHT, SLACK_BEATS
+from qiattn.kinds.rows import cached_tile_cycles, measure
 from qiattn.rtos import layout
 from qiattn.rtos.layout import Policy
-from qiattn.rtos.ring import GEOMETRY, Answer, Ring, worst_cycles
+from qiattn.rtos.ring import GEOMETRY, Answer, Ring
 from qiattn_sim.core import SimulatedCore
 from qiattn_sim.rtos.build import library
 
@@ -167,8 +167,10 @@ def timing(rows: tuple[int, ...], steps: int) -> tuple[int, int, int]:
     """A tile's latency, interval and lead in cycles, as rtos/host/formula.c defines them."""
     # Enough copies to fill the core, after which each one more adds the same.
     copies = -(-2 * ROWS_IN_FLIGHT // len(rows))
-    latency = worst_cycles(rows, steps)
-    interval = worst_cycles(rows * (copies + 1), steps) - worst_cycles(rows * copies, steps)
+    latency, full, one_more = (
+        cached_tile_cycles(rows * count, steps, GEOMETRY) for count in (1, copies, copies + 1)
+    )
+    interval = one_more - full
     held = _BUFFERS * GEOMETRY.buffer_beats + SLACK_BEATS
     if len(rows) >= ROWS_IN_FLIGHT:
         held = min(held, ROWS_IN_FLIGHT * interval // len(rows))
@@ -177,8 +179,7 @@ def timing(rows: tuple[int, ...], steps: int) -> tuple[int, int, int]:
 
 def _time_tile(address: int, size: int, found: Any) -> None:
     request = memoryview((ctypes.c_char * size).from_address(address)).cast("B")
-    lengths, steps = tile.measure(request, GEOMETRY.lanes)
-    found.contents[:] = timing(tuple(lengths), steps)
+    found.contents[:] = timing(*measure(request, GEOMETRY.lanes))
 
 
 _TIMING = ctypes.POINTER(ctypes.c_uint64 * 3)

@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from time import perf_counter
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,26 +12,25 @@ from qiattn import tile
 from qiattn.backends.base import Backend, Result, Span, sent_lengths
 from qiattn.config import Config
 from qiattn.geometry import Geometry
-from qiattn.latency import serial_cycles
+from qiattn.kinds import Job
+from qiattn.kinds.rows import pack_job
 from qiattn.logits import to_binary16
 from qiattn.settings import quantise
+
+__all__ = ["Job", "TiledBackend"]
 
 # A plan's settings come back at every token.
 _quantise = lru_cache(maxsize=4096)(quantise)
 
 
-class Job(NamedTuple):
-    """A request, the size of its reply, and the most cycles that the core may take over it."""
-
-    request: np.ndarray
-    reply_words: int
-    cycles: int
-
-
 class TiledBackend(Backend):
-    """A backend that speaks the tile format."""
+    """A backend that speaks the tile format.
 
-    #: The most logits in one tile, counting each row's padding and length beat.
+    Its ``exchange`` moves tiles of any kind, and knows of each only what its job says.
+    """
+
+    #: The most logits in one tile, counting each row's padding and length beat. For any kind
+    #: of tile, this is the most words after a request's header, and the most in a reply.
     tile_logits: int
     #: False for the client of a server whose backend has no core: its ``exchange`` is refused.
     takes_tiles = True
@@ -69,10 +67,9 @@ class TiledBackend(Backend):
                 half = to_binary16(rows[part])
                 lengths = sent_lengths(half)
                 awaited.append(lengths)
-                request = tile.pack(half, lengths, chosen, lanes)
-                cycles = serial_cycles(lengths, chosen.steps, self.geometry)
+                job = pack_job(half, lengths, chosen, self.geometry)
                 self._packing_s += perf_counter() - began
-                yield Job(request, len(request) - tile.HEADER_WORDS, cycles)
+                yield job
 
         result = Result.zeros(rows.shape)
         for (part, _), reply in zip(tiles, self.exchange(jobs()), strict=True):

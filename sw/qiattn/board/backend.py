@@ -12,9 +12,8 @@ from qiattn import registers, tile
 from qiattn.backends.base import Counters
 from qiattn.backends.tiled import Job, TiledBackend
 from qiattn.board import dma
-from qiattn.config import MAX_ITERATIONS
 from qiattn.errors import DeviceError, MissingToolError
-from qiattn.latency import serial_cycles
+from qiattn.kinds import KINDS
 
 try:
     from qiattn.board.buffers import LARGEST_WORDS, Buffers, Pool
@@ -53,9 +52,10 @@ class PynqBackend(TiledBackend):
         super().__init__(self._fabric.geometry)
         self.clock_mhz = self._fabric.clock_mhz
         self.simulated = self._fabric.simulated
-        # No tile is slower than one full of the shortest rows, whatever its sender claims.
-        shortest_rows = np.ones(LARGEST_WORDS // (2 * self.geometry.lanes), int)
-        self._most_cycles = serial_cycles(shortest_rows, MAX_ITERATIONS, self.geometry)
+        # No tile takes longer than this, whatever its sender claims.
+        self._most_cycles = max(
+            kind.most_cycles(LARGEST_WORDS, self.geometry) for kind in KINDS.values()
+        )
         # False from the start of a tile until a sound reply to it. Whatever cuts a tile short (an
         # error, Ctrl-C, a caller that stops asking), the next one then begins with a reset.
         self._clean = True
@@ -81,11 +81,11 @@ class PynqBackend(TiledBackend):
         this_exchange = self._exchanges
         running: tuple[Job, Buffers] | None = None
         for turn, job in enumerate(jobs):
-            if refusal := self._refusal(job.request):
+            if refusal := self._refusal(job):
                 if running:
                     yield self._finish(*running)
                 raise DeviceError(refusal)
-            buffers = self._pool.fitting(turn, len(job.request))
+            buffers = self._pool.fitting(turn, max(len(job.request), job.reply_words))
             buffers.put(job.request)
             reply = self._finish(*running) if running else None
             self._start(job, buffers)
@@ -98,8 +98,8 @@ class PynqBackend(TiledBackend):
         if running:
             yield self._finish(*running)
 
-    def _refusal(self, request: np.ndarray) -> str | None:
-        lanes = self.geometry.lanes
+    def _refusal(self, job: Job) -> str | None:
+        request, lanes = job.request, self.geometry.lanes
         if request.dtype != np.uint16 or request.ndim != 1:
             return "a request must be a flat array of 16-bit words"
         if not 0 < len(request) <= LARGEST_WORDS or len(request) % lanes:
@@ -107,6 +107,8 @@ class PynqBackend(TiledBackend):
                 f"a request must be whole beats of {2 * lanes} bytes, and at most "
                 f"{2 * LARGEST_WORDS} bytes: this one has {request.nbytes}"
             )
+        if job.reply_words > LARGEST_WORDS:
+            return f"a reply must be at most {2 * LARGEST_WORDS} bytes, not {2 * job.reply_words}"
         return None
 
     def _start(self, job: Job, buffers: Buffers) -> None:
@@ -114,16 +116,16 @@ class PynqBackend(TiledBackend):
             _halt(self._fabric)
             self._fabric.dma.run()
         self._clean = False
-        # All the room there is, and not what the job expects: no reply outgrows its request's
-        # buffer, and PG021 leaves a packet that overruns undefined.
+        # All the room there is, and not what the job expects: a damaged request may get a longer
+        # reply, and PG021 leaves a packet that overruns undefined.
         self._fabric.dma.start(dma.RECEIVE, buffers.reply_address, 2 * buffers.words)
         self._fabric.dma.start(dma.SEND, buffers.request_address, job.request.nbytes)
 
     def _finish(self, job: Job, buffers: Buffers) -> np.ndarray:
         seconds = min(max(job.cycles, 0), self._most_cycles) / (self.clock_mhz * 1e6)
         size = self._fabric.dma.wait(_TIMEOUT_FLOOR_S + _TIMEOUT_FACTOR * seconds)
-        reply, lanes = buffers.take(size // 2), self.geometry.lanes
-        if len(reply) >= lanes and tile.STATUS.decode(int(reply[-lanes]))["fault"]:
+        reply = buffers.take(size // 2)
+        if tile.fault_of(reply, self.geometry.lanes):
             # Not clean: the rest of that request may still be going in, and may pass for a tile.
             return reply
         if size != 2 * job.reply_words:

@@ -43,7 +43,7 @@ OUTCOME_CAUSES = {
     Outcome.DONE: "the reply is complete, whether or not in time",
     Outcome.OVERLOAD: "it could not be done by its deadline, so it was not begun",
     Outcome.BAD_DESCRIPTOR: "its descriptor fails its check, or points outside the arena",
-    Outcome.BAD_TILE: "its header is wrong, or its rows do not add up to its size",
+    Outcome.BAD_TILE: "its header is wrong, or its contents do not add up to its size",
 }
 
 
@@ -73,9 +73,9 @@ DESCRIPTOR = Record(
     Member("submitted_at", np.uint64, "the global timer when the host submitted it"),
     Member("deadline", np.uint64, "on the same timer; all ones for none"),
     Member("request", np.uint32, "the request's offset in the region"),
-    Member("request_bytes", np.uint32, "its size. The reply is 32 bytes shorter"),
+    Member("request_bytes", np.uint32, "its size. The reply's size follows from the kind of tile"),
     Member("reply", np.uint32, "the reply's offset in the region"),
-    Member("cycles", np.uint32, "the tile's worst case, from `qiattn.latency.tile_cycles`"),
+    Member("cycles", np.uint32, "the tile's worst case; for rows, `qiattn.latency.tile_cycles`"),
     Member("tile_class", np.uint32, f"0, the most urgent, to {CLASSES - 1}"),
     Member("check", np.uint32, "makes the ten words and the ticket sum to `magic`, modulo 2^32"),
 )

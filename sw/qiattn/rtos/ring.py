@@ -3,16 +3,14 @@
 import bisect
 import math
 from collections.abc import Callable
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from qiattn import tile
+from qiattn import kinds
 from qiattn.board import design
 from qiattn.errors import DeviceError, InputError
 from qiattn.geometry import Geometry
-from qiattn.latency import tile_cycles
 from qiattn.rtos import layout
 from qiattn.rtos.layout import Outcome
 
@@ -91,6 +89,7 @@ class Ring:
         self._answered = shared["answered"]
         self._submitted = self._reaped = int(self._answered)
         shared["reaped"] = self._reaped
+        # Each outstanding ticket's descriptor without its check, then the size of its reply.
         self._open: dict[int, tuple[int, ...]] = {}
         # The arena's blocks in use, as (start, end) in order, between two empty ones.
         self._blocks = [(0, layout.ARENA_START), (self._size, self._size)]
@@ -103,7 +102,7 @@ class Ring:
     def submit(
         self, request: np.ndarray, tile_class: int = 0, deadline_s: float | None = None
     ) -> int:
-        """Hand over a request from :func:`qiattn.tile.pack`, and give its ticket.
+        """Hand over a request, such as :func:`qiattn.tile.pack` makes, and give its ticket.
 
         Args:
             tile_class: 0 is the most urgent.
@@ -115,10 +114,10 @@ class Ring:
         if deadline_s is not None and not 0 < deadline_s <= _LONGEST_DEADLINE_S:
             raise InputError(f"deadline_s must be above 0 and at most {_LONGEST_DEADLINE_S}")
         body = np.ascontiguousarray(request).reshape(-1).view(np.uint8)
-        lengths, steps = tile.measure(body.data, GEOMETRY.lanes)
-        cycles = min(worst_cycles(tuple(lengths), steps), _WRAP - 1)
-        room = -(-len(body) // layout.ALIGNMENT) * layout.ALIGNMENT
-        start = self._allocate(2 * room)
+        job = kinds.job_for(body.data, GEOMETRY, tight=True)
+        cycles, reply_bytes = min(job.cycles, _WRAP - 1), 2 * job.reply_words
+        room = _aligned(len(body))
+        start = self._allocate(room + _aligned(reply_bytes))
         self._bytes[start : start + len(body)] = body
         deadline = layout.NO_DEADLINE
         if deadline_s is not None:
@@ -128,7 +127,7 @@ class Ring:
         fields = (now, deadline, start, len(body), start + room, cycles, int(tile_class))
         check = layout.MAGIC - ticket - sum(fields) - (now >> 32) - (deadline >> 32)
         self._descriptors[ticket % layout.SLOTS] = (*fields, check % _WRAP)
-        self._open[ticket] = fields
+        self._open[ticket] = (*fields, reply_bytes)
         self.shared["submitted"] = self._submitted = (ticket + 1) % _WRAP
         self._doorbell()
         return ticket
@@ -140,10 +139,10 @@ class Ring:
             ticket, outcome, started, finished = self._answers[self._reaped % layout.SLOTS].item()
             if ticket not in self._open:
                 raise DeviceError("the firmware has restarted, or the ring has another client")
-            submitted, deadline, start, size, reply_at, _, tile_class = self._open.pop(ticket)
+            submitted, deadline, start, _, reply_at, _, tile_class, size = self._open.pop(ticket)
             del self._blocks[bisect.bisect(self._blocks, (start, start))]
             done = outcome == Outcome.DONE
-            reply = self._bytes[reply_at : reply_at + size].view(np.uint16)[: -tile.HEADER_WORDS]
+            reply = self._bytes[reply_at : reply_at + size].view(np.uint16)
             answers.append(
                 Answer(
                     ticket,
@@ -187,7 +186,5 @@ class Ring:
         raise RingFullError(f"the ring is full: its arena has no {size} bytes free in one piece")
 
 
-@lru_cache(maxsize=256)
-def worst_cycles(lengths: tuple[int, ...], steps: int) -> int:
-    """The latency formula for the board's core. A model sends the same shapes again and again."""
-    return tile_cycles(lengths, steps, GEOMETRY)
+def _aligned(size: int) -> int:
+    return -(-size // layout.ALIGNMENT) * layout.ALIGNMENT

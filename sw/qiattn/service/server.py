@@ -9,13 +9,11 @@ from pathlib import Path
 from time import perf_counter
 
 import attrs
-import numpy as np
 
-from qiattn import tile
+from qiattn import kinds, tile
 from qiattn.backends.base import Backend
 from qiattn.backends.tiled import Job, TiledBackend
 from qiattn.errors import DeviceError, InputError, QiattnError
-from qiattn.latency import serial_cycles
 from qiattn.service import protocol
 from qiattn.service.address import DEFAULT_HOST, DEFAULT_PORT, Address
 from qiattn.service.inbox import Inbox, Request
@@ -151,9 +149,10 @@ def _tile_logits(backend: TiledBackend) -> int:
 
 def _job(body: memoryview, backend: TiledBackend) -> Job:
     """The job for a request, with every size worked out here from the bytes that came."""
-    reply_words = len(body) // 2 - tile.HEADER_WORDS
-    if reply_words > (limit := _tile_logits(backend)):
-        raise InputError(f"a tile of {reply_words} logits is too large: the limit is {limit}")
-    lengths, steps = tile.measure(body, backend.geometry.lanes)
-    cycles = serial_cycles(lengths, steps, backend.geometry)  # refuses a bad length
-    return Job(np.frombuffer(body, np.uint16), reply_words, cycles)
+    limit = _tile_logits(backend)
+    if (words := len(body) // 2 - tile.HEADER_WORDS) > limit:
+        raise InputError(f"a tile of {words} words is too large: the limit is {limit}")
+    job = kinds.job_for(body, backend.geometry)
+    if job.reply_words > limit:
+        raise InputError(f"a reply of {job.reply_words} words is too large: the limit is {limit}")
+    return job

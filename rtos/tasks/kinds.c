@@ -1,0 +1,11 @@
+/* The kinds of tile that the firmware takes. */
+#include "tasks.h"
+
+extern const qi_kind qi_rows_kind;
+
+const qi_kind *qi_kind_of(const uint16_t header[QI_TILE_HEADER_WORDS]) {
+    switch (QI_HEADER_FIELD(header, KIND)) {
+        case QI_TILE_KIND_ROWS: return &qi_rows_kind;
+        default: return NULL;
+    }
+}
