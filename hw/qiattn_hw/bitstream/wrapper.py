@@ -10,6 +10,7 @@ from amaranth import Value
 from qiattn.board import design
 from qiattn.geometry import Geometry
 from qiattn_hw.core import Core
+from qiattn_hw.sizes import Sizes
 from qiattn_hw.verilog import TOP, generate, ports
 
 MODULE = "qiattn_axi"
@@ -63,7 +64,7 @@ def wrapper() -> str:
 
 
 def _core_ports() -> dict[str, _Port]:
-    core = Core(geometry=GEOMETRY)
+    core = Core(sizes=Sizes(geometry=GEOMETRY))
     core._MustUse__silence = True  # only its ports are read, so it is never elaborated
     found = dict.fromkeys(["aclk", "aresetn"], _Port("input", 1))
     for direction, values in zip(("input", "output"), ports(core), strict=True):
