@@ -4,8 +4,7 @@ import operator
 
 import numpy as np
 import pytest
-from amaranth import Module, Signal, Value, signed
-from amaranth.sim import Simulator
+from amaranth import Module, Signal, signed
 
 from qiattn import formats, tables
 from qiattn.fixed import lanes, scalars
@@ -20,43 +19,19 @@ EVERY_HALF = np.arange(1 << 16, dtype=np.uint16)
 FINITE = EVERY_HALF[np.isfinite(EVERY_HALF.view(np.float16))]
 
 
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
-def stream(design, inputs, outputs, latency):
-    """Present one value of each (port, values) pair a cycle; give the outputs, realigned."""
-    ports = [Value.cast(port) for port, _ in inputs]
-    columns = [np.asarray(values).tolist() + [0] * latency for _, values in inputs]
-    seen = []
-
-    async def bench(ctx):
-        for values in zip(*columns, strict=True):
-            for port, value in zip(ports, values, strict=True):
-                ctx.set(port, value)
-            seen.append((await ctx.tick().sample(*outputs))[2:])
-
-    simulator = Simulator(design)
-    simulator.add_clock(1e-8)
-    simulator.add_testbench(bench)
-    simulator.run()
-    return np.array(seen[latency:]).T
-
-
 def any_size(rng, bits, count):
     """Unsigned numbers spread evenly over their bit lengths."""
     return rng.integers(0, 1 << bits, count) >> rng.integers(0, bits, count)
 
 
-def test_every_finite_half_converts():
+def test_every_finite_half_converts(stream):
     block = HalfToFixed()
     outputs = [block.ones_complement, block.negative]
     parts = stream(block, [(block.half, FINITE)], outputs, block.LATENCY)
     np.testing.assert_array_equal(parts.sum(axis=0), lanes.to_fixed(FINITE))
 
 
-def test_larger_orders_like_floats(rng):
+def test_larger_orders_like_floats(rng, stream):
     m, a, b, out = Module(), Signal(16), Signal(16), Signal(16)
     m.d.sync += out.eq(larger(a, b))
     left = rng.choice(FINITE, 3000)
@@ -66,7 +41,7 @@ def test_larger_orders_like_floats(rng):
     np.testing.assert_array_equal(got, np.maximum(left, right))
 
 
-def test_probabilities_round_in_every_exponent(rng):
+def test_probabilities_round_in_every_exponent(rng, stream):
     bits = formats.PROB_FRAC + 1
     edges = [(1 << k) + d for k in range(2, bits) for d in (-2, -1, 0, 1)]
     ties = [((2 * 1500 + 1) << k) + d for k in range(14) for d in (-1, 0)]
@@ -79,7 +54,7 @@ def test_probabilities_round_in_every_exponent(rng):
 
 
 @pytest.mark.parametrize("table", [tables.EXPONENTIAL, tables.INVERSE_ROOT])
-def test_interpolator_in_every_segment(table, rng):
+def test_interpolator_in_every_segment(table, rng, stream):
     block = Interpolator(table=table, lanes=3)
     starts = np.arange(len(table.bases)) << table.fraction_bits
     last = (1 << table.fraction_bits) - 1
@@ -90,7 +65,7 @@ def test_interpolator_in_every_segment(table, rng):
 
 
 @pytest.mark.parametrize(("fraction_bits", "interval", "stages"), [(1, 8, 3), (30, 16, 2)])
-def test_divider_at_its_full_rate(fraction_bits, interval, stages, rng):
+def test_divider_at_its_full_rate(fraction_bits, interval, stages, rng, stream):
     block = Divider(
         dividend=signed(38), fraction_bits=fraction_bits, interval=interval, stages=stages
     )
@@ -110,7 +85,7 @@ def test_divider_at_its_full_rate(fraction_bits, interval, stages, rng):
     np.testing.assert_array_equal(got[valid], scalars.divide(dividends, divisors, fraction_bits))
 
 
-def test_square(rng):
+def test_square(rng, stream):
     m, value = Module(), Signal(signed(formats.BLEND_BITS))
     out = multiply.square_add(m, value, 7)
     values = any_size(rng, formats.BLEND_BITS - 1, 1000) * rng.choice([-1, 1], 1000)
@@ -118,7 +93,7 @@ def test_square(rng):
     np.testing.assert_array_equal(got, lanes.square(values) + 7)
 
 
-def test_a_cascade_multiplies_wide_numbers(rng):
+def test_a_cascade_multiplies_wide_numbers(rng, stream):
     m, a, b = Module(), Signal(signed(25)), Signal(signed(35))
     low, high = multiply.split(b)
     terms = [multiply.Product(a, low), multiply.Product(a, high, drop=multiply.PORT_BITS)]
@@ -128,7 +103,7 @@ def test_a_cascade_multiplies_wide_numbers(rng):
     np.testing.assert_array_equal(got, x * y + 99 >> multiply.PORT_BITS)
 
 
-def test_reduce_rows_skips_gaps_and_starts_afresh():
+def test_reduce_rows_skips_gaps_and_starts_afresh(stream):
     m, valid, last, values = Module(), Signal(), Signal(), [Signal(4) for _ in range(4)]
     done, total = reduce_rows(m, values, operator.add, valid=valid, last=last, width=10)
     inputs = [(valid, [1, 0, 1, 0, 1, 0]), (last, [0, 1, 1, 1, 1, 0])]
@@ -137,7 +112,7 @@ def test_reduce_rows_skips_gaps_and_starts_afresh():
     assert totals[flags == 1].tolist() == [10, 8]
 
 
-def test_scale_over_the_range_of_energies(rng):
+def test_scale_over_the_range_of_energies(rng, stream):
     one = formats.U_ONE**2
     edges = [(1 << bit) + d for bit in range(34, 48) for d in (-1, 0)]
     energies = np.concatenate([[one, one << 14], edges, one * 2 ** rng.uniform(0, 14, 500)])

@@ -15,7 +15,7 @@ from qiattn_hw.formal.plan import PROOFS
 BUGS = [
     ("row-credits", "datapath.py", "eq(self.row_end.valid)", "eq(self.probs.valid)", "twice"),
     ("claims", "datapath.py", "places=rows_in_flight", "places=rows_in_flight + 1", "fit: claim"),
-    ("logits-writes", "flow/row_buffer.py", "valid, bits)", "valid, 1)", "loses no"),
+    ("logits-writes", "flow/row_buffer.py", "valid, self._address_bits)", "valid, 1)", "loses no"),
     (
         "logits-reads",
         "flow/row_buffer.py",

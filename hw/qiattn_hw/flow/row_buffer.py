@@ -30,16 +30,19 @@ class RowBuffer(wiring.Component):
     Members:
         claim, room: the credits for ``input``.
         input: the beats.
-        tickets: one for each row, after its last beat.
+        tickets: one for each row, after its last beat. With slack it must come more than
+            ``READ_LATENCY + 1`` cycles after, so that the beat can reach the main memory.
         may_issue, issue: the credits of whatever follows ``output``.
         output: the beats, ``READ_LATENCY`` cycles after ``issue``.
-        ticket: a cycle ahead of each beat of ``output``, that of its row.
+        ticket: that of a beat's row, in the cycle before the beat is on ``output`` and in that one.
     """
 
     def __init__(
         self, *, beat: Any, ticket: Any, depth: int, rows_in_flight: int, slack: int = 0
     ) -> None:
         self.depth, self.rows_in_flight, self.slack = depth, rows_in_flight, slack
+        self._address_bits = address_bits("depth", depth)
+        self._slack_bits = address_bits("slack", slack) if slack else 0
         super().__init__(
             {
                 "claim": In(1),
@@ -63,13 +66,12 @@ class RowBuffer(wiring.Component):
             self.room.eq(credits.available),
         ]
 
-        bits = address_bits("depth", self.depth)
-        arrived = count(m, self.input.valid, bits)
+        arrived = count(m, self.input.valid, self._address_bits)
         write, lanes = self.input.valid, self.input.p.lanes
         if self.slack:
             write, lanes = self._antechamber(m, platform, arrived)
-        read_at = count(m, self.issue, bits)
-        write_at = count(m, write, bits) if self.slack else arrived
+        read_at = count(m, self.issue, self._address_bits)
+        write_at = count(m, write, self._address_bits) if self.slack else arrived
         ports = {"depth": self.depth, "write": write, "write_at": write_at, "read_at": read_at}
         stored = ram(m, lanes, style="block", **ports)
         check_read_once(m, platform, "memory", read=self.issue, **ports)
@@ -103,7 +105,7 @@ class RowBuffer(wiring.Component):
     def _antechamber(self, m: Module, platform: object, arrived: Any) -> tuple[Any, Any]:
         """A FIFO ahead of the main memory. Side by side, the two would need a wide multiplexer."""
         m.submodules.main_credits = main = Credits(places=self.depth)
-        pointer_bits = address_bits("slack", self.slack) + 1
+        pointer_bits = self._slack_bits + 1
         move = Signal()
         moved = count(m, move, pointer_bits)
         if len(arrived) < pointer_bits:
