@@ -11,21 +11,39 @@ RUN := PATH="$(VENV)/bin:$(TOOLS)/chosen:$$PATH:$(TOOLS)/bin"
 # $(call need,PROGRAM,what to do) stops with one line if PROGRAM is missing.
 need = @$(RUN) sh -c 'command -v $(1)' >/dev/null || { echo "$(1) is needed: $(2)" >&2; exit 1; }
 
+# What comes from conda-forge, because Debian's versions are too old.
+VERILATOR := 'verilator>=5.036'
+YOSYS := 'yosys>=0.60'
+
+# What comes from Debian. Its Python packages are of no use to a Python that PYTHON= names.
+for_python3 = $(if $(filter python3,$(PYTHON)),$(1))
+VENV_PACKAGES := $(call for_python3,python3-venv)
+SIMULATOR_PACKAGES := $(VENV_PACKAGES) g++ perl
+COCOTB_PACKAGES := $(SIMULATOR_PACKAGES) $(call for_python3,libpython3-dev)
+TEST_PACKAGES := $(COCOTB_PACKAGES) gcc procps tcl \
+	gcc-arm-none-eabi libnewlib-arm-none-eabi qemu-system-arm
+
 .DEFAULT_GOAL := help
-.PHONY: help setup tools test-tools vivado demo test sim synth formal soak bitstream rtos hls bench lint
+.PHONY: help setup demo test quick sim synth formal soak bitstream rtos hls bench lint
+.PHONY: verilator tools cocotb-tools test-tools vivado
+# Each step of a set-up needs those before it.
+.NOTPARALLEL:
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  make %-9s %s\n", $$1, $$2 }' Makefile
 
 setup: tools .venv/.installed ## Create .venv; fetch Verilator and Yosys unless PATH has recent ones
 
-demo: setup ## Run a pretrained language model through the simulated core
+demo: verilator .venv/.demo-installed ## Run a pretrained language model through the simulated core
 	@$(RUN) qiattn demo
 
-test: setup test-tools .board/.installed ## Run every test, the cocotb testbenches included
+test: test-tools setup .board/.installed ## Run every test, the cocotb testbenches included
 	$(RUN) pytest tests sim/tb $(ARGS)
 
-sim: setup ## Run the cocotb testbenches; WAVES=1 writes traces
+quick: setup ## Run the tests that are not slow, in under two minutes
+	$(RUN) pytest tests -m "not slow" $(ARGS)
+
+sim: cocotb-tools setup ## Run the cocotb testbenches; WAVES=1 writes traces
 	$(RUN) pytest sim/tb $(ARGS)
 
 synth: setup ## Estimate area and logic delay for each lane count, with Yosys
@@ -57,21 +75,33 @@ lint: .venv/.installed ## Check style, formatting, types and the direction of im
 	.venv/bin/mypy
 	.venv/bin/lint-imports --no-cache
 
-# No stamp: the check is instant, and what is on PATH can change between runs.
-tools:
-	@scripts/setup-tools.sh "$(TOOLS)"
+# No stamps: the checks are instant, and what is on PATH can change between runs.
+verilator:
+	@scripts/setup-system.sh $(SIMULATOR_PACKAGES)
+	@scripts/setup-tools.sh "$(TOOLS)" $(VERILATOR)
 
-test-tools: tools
-	$(call need,tclsh,apt install tclsh)
-	$(call need,arm-none-eabi-gcc,apt install gcc-arm-none-eabi libnewlib-arm-none-eabi)
-	$(call need,qemu-system-arm,apt install qemu-system-arm)
+tools: verilator
+	@scripts/setup-tools.sh "$(TOOLS)" $(YOSYS)
+
+cocotb-tools:
+	@scripts/setup-system.sh $(COCOTB_PACKAGES)
+
+test-tools:
+	@scripts/setup-system.sh $(TEST_PACKAGES)
 
 vivado:
 	$(call need,vivado,install Vivado 2022.1 or 2024.1 and source its settings64.sh)
 
-.venv/.installed: pyproject.toml constraints.txt
-	@scripts/setup-venv.sh "$(PYTHON)" "$(VENV)"
+.venv/.demo-installed: pyproject.toml constraints.txt
+	@scripts/setup-system.sh $(VENV_PACKAGES)
+	@scripts/setup-venv.sh "$(PYTHON)" "$(VENV)" demo
 	@touch $@
+
+# The dev extra includes the demo's.
+.venv/.installed: pyproject.toml constraints.txt
+	@scripts/setup-system.sh $(VENV_PACKAGES)
+	@scripts/setup-venv.sh "$(PYTHON)" "$(VENV)" dev
+	@touch $@ .venv/.demo-installed
 
 # An environment like the board's, for the driver's tests.
 .board/.installed: pyproject.toml constraints.txt scripts/setup-board-env.sh

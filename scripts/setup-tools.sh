@@ -1,15 +1,16 @@
 #!/bin/sh
-# Usage: setup-tools.sh FOLDER. Installs Verilator and Yosys there from conda-forge, unless PATH or
-# FOLDER has recent enough ones, and links those that PATH lacks from FOLDER/chosen.
+# Usage: setup-tools.sh FOLDER 'TOOL>=VERSION'... Installs the tools there from conda-forge, unless
+# PATH or FOLDER has recent enough ones, and links those that PATH lacks from FOLDER/chosen.
 set -eu
 prefix=$1
+shift
 
 fail() {
     echo "$1" >&2
     exit 1
 }
 
-# recent PROGRAM MAJOR.MINOR. Both tools print "Name MAJOR.MINOR..." for --version.
+# recent PROGRAM MAJOR.MINOR. Verilator and Yosys print "Name MAJOR.MINOR..." for --version.
 recent() {
     "$1" --version 2>/dev/null | awk -v least="$2" '
         NR == 1 { split($2, have, "."); split(least, want, ".")
@@ -17,12 +18,9 @@ recent() {
         END { exit !ok }'
 }
 
-command -v "${CXX:-c++}" >/dev/null ||
-    fail "Install a C++ compiler (Debian, Ubuntu: apt install g++; macOS: xcode-select --install)"
-
 chosen=""
 missing=""
-for requirement in "verilator>=5.036" "yosys>=0.60"; do
+for requirement; do
     tool=${requirement%>=*}
     least=${requirement#*>=}
     if ! recent "$tool" "$least"; then

@@ -1,8 +1,10 @@
 #!/bin/sh
-# Usage: setup-venv.sh PYTHON FOLDER, from the checkout. Installs qiattn there for development.
+# Usage: setup-venv.sh PYTHON FOLDER EXTRA, from the checkout. Installs qiattn there, editable, with
+# that extra. What is there already stays.
 set -eu
 python=$1
 venv=$2
+extra=$3
 
 fail() {
     echo "$1" >&2
@@ -14,9 +16,9 @@ if [ ! -x "$venv/bin/pip" ]; then
     "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null ||
         fail "Install Python 3.11 or later, or name one: make PYTHON=/path/to/python3"
     "$python" -c 'import ensurepip, venv' 2>/dev/null ||
-        fail "Install Python's venv module (Debian, Ubuntu: apt install python3-venv)"
+        fail "Install the venv module for $python"
     "$python" -m venv "$venv"
 fi
-echo "Installing qiattn and its Python packages into $venv"
+echo "Installing qiattn[$extra] into $venv"
 quiet=$([ -t 1 ] || echo --quiet) # it takes minutes, so a terminal gets pip's progress
-"$venv/bin/pip" install $quiet --constraint constraints.txt --editable '.[dev]'
+"$venv/bin/pip" install $quiet --constraint constraints.txt --editable ".[$extra]"

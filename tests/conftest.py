@@ -1,6 +1,8 @@
 """Settings and fixtures for the whole suite."""
 
 import os
+from collections import Counter
+from itertools import chain
 
 import pytest
 from hypothesis import settings
@@ -9,6 +11,55 @@ from hypothesis import settings
 settings.register_profile("quick", max_examples=50, derandomize=True, deadline=None)
 settings.register_profile("thorough", max_examples=2000, deadline=None)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+# `make quick` leaves out the tests that are marked slow. Every test under these paths is.
+SLOW_PATHS = (
+    "sim/tb/",
+    "tests/backends/test_build_cache.py",
+    "tests/backends/test_rtl.py",
+    "tests/board/",
+    "tests/cli/",
+    "tests/fixed/test_real_rows.py",
+    "tests/gpu/",
+    "tests/hls/",
+    "tests/hw/test_bitstream.py",
+    "tests/hw/test_formal.py",
+    "tests/hw/test_latency.py",
+    "tests/hw/test_synth.py",
+    "tests/hw/test_verilog.py",
+    "tests/norms/",
+    "tests/quality/",
+    "tests/qvit/",
+    "tests/rtos/",
+    "tests/service/",
+    "tests/test_docs.py::test_its_examples_run",
+    "tests/test_notebooks.py",
+    "tests/test_wheel.py",
+    "tests/testbed/",
+)
+QUICK_BUDGET_S = 120
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: takes over 3 s, or needs more than `make setup`")
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.startswith(SLOW_PATHS):
+        item.add_marker("slow")
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Say when `make quick` outgrows its time. That depends on the machine, so nothing fails."""
+    seconds = Counter()
+    for report in chain.from_iterable(terminalreporter.stats.values()):
+        if isinstance(report, pytest.TestReport) and "slow" not in report.keywords:
+            seconds[report.nodeid] += report.duration
+    if seconds.total() > QUICK_BUDGET_S:
+        title = f"the quick tests took {seconds.total():.0f} s: mark some as slow"
+        terminalreporter.section(title, yellow=True)
+        for name, taken in seconds.most_common(10):
+            terminalreporter.line(f"{taken:5.1f} s  {name}")
 
 
 @pytest.fixture(scope="session")
