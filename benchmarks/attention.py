@@ -17,7 +17,7 @@ from softmax import medians
 from transformers import AutoConfig, AutoModel
 
 from qiattn.torch import disable, enable
-from qiattn.torch.language_model import LanguageModel
+from qiattn.torch.huggingface.language_model import LanguageModel, step
 
 MOST_DECODE_LOSS = 0.03
 MOST_EXTRA_MB = 1000
@@ -33,13 +33,13 @@ def _switch(model: Any, kind: str) -> None:
 
 
 def _decoder(model: Any, ids: torch.Tensor) -> Callable[[], None]:
-    cache = model(ids, logits_to_keep=1).cache
+    cache = step(model, ids)[1]
 
-    def step() -> None:
-        model(ids[:, -1:], cache=cache)
+    def decode() -> None:
+        step(model, ids[:, -1:], cache)
         cache.crop(-1)
 
-    return step
+    return decode
 
 
 @torch.no_grad()

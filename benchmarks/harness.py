@@ -34,7 +34,7 @@ from qiattn.testbed.assumptions import BYTES_PER_LOGIT, DDR_MB_S, LINKS, SHAPES,
 from qiattn.testbed.bench import Bench
 from qiattn.testbed.projection import Deployment, project
 from qiattn.testbed.workloads import PRESETS
-from qiattn.torch.language_model import LanguageModel
+from qiattn.torch.huggingface.language_model import LanguageModel
 
 MOST_ERROR = 0.15
 MOST_PROJECTION_S = 10

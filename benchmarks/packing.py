@@ -19,7 +19,7 @@ from service import InstantBackend
 from qiattn.backends.tiled import TiledBackend
 from qiattn.config import Config
 from qiattn.geometry import Geometry
-from qiattn.torch.offload import offloaded_softmax
+from qiattn.torch.attention.offload import offloaded_softmax
 
 LEAST_M_LOGITS_PER_S = 200
 

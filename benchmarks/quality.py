@@ -15,13 +15,12 @@ import click
 import torch
 
 from qiattn import Config
-from qiattn.quality.calibrate import TOKENS, calibrate, fit, split
+from qiattn.quality.calibrate import TOKENS, calibrate, fit, split, with_softmax
 from qiattn.quality.evaluate import Comparison, score
 from qiattn.quality.windows import cut_windows, read_corpus
 from qiattn.torch import qi_softmax
-from qiattn.torch.attention import Softmax
-from qiattn.torch.language_model import LanguageModel
-from qiattn.torch.switch import enabled, replaced
+from qiattn.torch.huggingface.language_model import LanguageModel
+from qiattn.torch.huggingface.switch import enabled
 
 MOST_DEFAULT_CHANGE = 0.01
 MOST_FIXED_POINT_CHANGE = 0.001
@@ -35,7 +34,7 @@ def _tempered(model: Any, windows: torch.Tensor) -> partial[AbstractContextManag
         # A finite mask, because the gain's gradient would be zero times infinity.
         return qi_softmax(logits.clamp(min=-1e6) * gains[layer], Config(iterations=0))
 
-    attached = partial(replaced, model, lambda layer: Softmax(partial(softmax, layer)))
+    attached = partial(with_softmax, model, softmax)
     with attached():
         score(model, windows[:1, :2])  # meets every layer
     fit(model, windows, softmax, list(gains.values()), rate=0.02)

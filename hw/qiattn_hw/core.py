@@ -4,7 +4,7 @@ from amaranth import Module, Mux, ResetInserter
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out, connect, flipped
 
-from qiattn.tile import FAULT_CAUSES, Fault
+from qiattn.tile import FAULT_CAUSES
 from qiattn_hw.bus.axi import LITE, tile_stream
 from qiattn_hw.bus.control import Control
 from qiattn_hw.bus.egress import Egress
@@ -75,10 +75,7 @@ class Core(wiring.Component):
             control.busy.eq(egress.busy),
             events.done.eq(replies.valid & replies.ready & replies.p.last),
             events.bad_logit.eq(reported & status.bad_logit),
-            *(
-                events[Fault(f).name.lower()].eq(reported & (status.fault == f))
-                for f in FAULT_CAUSES
-            ),
+            *(events[f.name.lower()].eq(reported & (status.fault == f)) for f in FAULT_CAUSES),
             increments.cycles.eq(egress.busy | intake.opened),
             increments.rows.eq(intake.lengths.valid),
             increments.elements.eq(Mux(intake.lengths.valid, intake.lengths.p, 0)),

@@ -59,7 +59,7 @@ class Fault(enum.IntEnum):
     ABORTED = 5
 
 
-FAULT_CAUSES: dict[int, str] = {
+FAULT_CAUSES = {
     Fault.BAD_HEADER: "the header has a wrong magic, version, kind, lane count, rule or no rows",
     Fault.BAD_LENGTH: "a row is empty, or longer than the core's longest",
     Fault.EARLY_END: "TLAST came before the last row's last beat",
@@ -103,7 +103,8 @@ def unpack(
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """A reply's probabilities, as wide as its longest row, and its rows' status fields."""
     if fault := fault_of(reply, lanes):
-        raise DeviceError(f"the core refused the tile: {FAULT_CAUSES.get(fault, 'unknown fault')}")
+        cause = FAULT_CAUSES[Fault(fault)] if fault in FAULT_CAUSES else "unknown fault"
+        raise DeviceError(f"the core refused the tile: {cause}")
     if len(reply) != (expected := reply_words(lengths, lanes)):
         raise DeviceError(f"the core's reply has {2 * len(reply)} bytes, not {2 * expected}")
     frame, used = _frame(lengths, lanes, extra_first=False)

@@ -9,7 +9,7 @@ from qiattn import Config, InputError, tile
 from qiattn.backends.tiled import TiledBackend
 from qiattn.geometry import Geometry
 from qiattn.logits import to_binary16
-from qiattn.torch import offload
+from qiattn.torch.attention import offload
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

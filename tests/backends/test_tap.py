@@ -8,7 +8,7 @@ from qiattn.backends.tap import Tap
 # So a member that is added to Backend fails here until the tap passes it on.
 PASSED_ON = sorted(
     {name for name in vars(Backend) if not name.startswith("_")}
-    - {"run", "run_with_status", "close"}
+    - {"run", "run_with_status", "close", "recipe"}
 )
 
 

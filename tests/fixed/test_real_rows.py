@@ -6,8 +6,8 @@ from qiattn import Config, open_backend, reference
 from qiattn.accuracy import distance
 from qiattn.backends.tap import Tap
 from qiattn.texts import STORY
-from qiattn.torch.language_model import LanguageModel
-from qiattn.torch.switch import enabled
+from qiattn.torch.huggingface.language_model import LanguageModel
+from qiattn.torch.huggingface.switch import enabled
 
 
 def capture_rows(model, ids):

@@ -17,8 +17,8 @@ from qiattn.norms.checkpoint import Checkpoint
 from qiattn.norms.measure import measure, norms
 from qiattn.norms.prompts import Texts, read_texts
 from qiattn.norms.runtime import Cost, PowerLaw
-from qiattn.torch.attention import Softmax
-from qiattn.torch.switch import replaced
+from qiattn.torch.attention.call import Attended
+from qiattn.torch.huggingface.switch import replaced
 from running import invoke
 
 KINDS = {"llama": {"num_key_value_heads": 2}, "phi3": {"num_key_value_heads": 2}, "gpt2": {}}
@@ -47,22 +47,21 @@ def saved(tmp_path, tiny_language_model):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_matrices_make_the_models_own_queries_keys_and_values(kind, saved, monkeypatch):
+def test_the_matrices_make_the_models_own_queries_keys_and_values(kind, saved):
     model, folder = saved(kind, max_shard_size="8KB")
     seen, inputs = [], []
 
-    def attend(softmax, module, query, key, value, *others, **options):
-        seen.append((query, key, value))
-        return query.transpose(1, 2).contiguous(), None
+    def attend(name, call):
+        seen.append((call.query, call.key, call.value))
+        return Attended(call.query)
 
     def note(module, arguments, options):
         inputs.append(arguments[0] if arguments else options["hidden_states"])
 
-    monkeypatch.setattr("qiattn.torch.switch.attend", attend)
     for module in model.modules():
         if hasattr(module, "is_causal"):
             module.register_forward_pre_hook(note, with_kwargs=True)
-    with replaced(model, lambda name: Softmax(None)), torch.no_grad():
+    with replaced(model, attend), torch.no_grad():
         model(torch.tensor([[7]]))  # a rotary embedding leaves position 0 alone
     found = list(projections(Checkpoint(folder)))
     assert [each[:2] for each in found] == [(layer, name) for layer in (0, 1) for name in "qkv"]

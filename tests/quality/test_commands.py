@@ -8,7 +8,7 @@ from qiattn import Config, InputError, Plan
 from qiattn.quality.evaluate import Comparison
 from qiattn.texts import STORY
 from qiattn.torch import enable
-from qiattn.torch.language_model import LanguageModel
+from qiattn.torch.huggingface.language_model import LanguageModel
 from running import invoke
 
 LONG = STORY.replace(". ", ".\n") * 8

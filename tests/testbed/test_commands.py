@@ -14,7 +14,7 @@ from qiattn.runs.store import Run
 from qiattn.service.server import Server
 from qiattn.testbed import bench
 from qiattn.testbed.summary import PARTS, summarise
-from qiattn.torch.language_model import LanguageModel
+from qiattn.torch.huggingface.language_model import LanguageModel
 from running import invoke
 
 

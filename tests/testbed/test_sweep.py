@@ -19,7 +19,7 @@ from qiattn.runs.store import Run
 from qiattn.testbed.sweep import language, workers
 from qiattn.testbed.sweep.folder import held
 from qiattn.testbed.sweep.present import sections
-from qiattn.torch.language_model import Continuation, LanguageModel
+from qiattn.torch.huggingface.language_model import Continuation, LanguageModel
 from running import invoke, run
 
 SMALL = ["overshoot", "--set=context=16", "--set=order=fixed", "--set=iterations=0,1,2,3"]

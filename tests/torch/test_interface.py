@@ -5,13 +5,17 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from qiattn import Config, InputError
-from qiattn.torch.attention import Softmax
-from qiattn.torch.interface import attend
+from qiattn.torch.attention.seam import attend
+from qiattn.torch.huggingface.interface import call_of
+from qiattn.torch.kernels.heads import Heads
 
-plain, amplified = (
-    partial(attend, Softmax.of(config), torch.nn.Module(), output_attentions=True)
-    for config in (Config(iterations=0), Config.paper())
-)
+
+def run(config, *arguments, **options):
+    call = call_of(torch.nn.Module(), *arguments, output_attentions=True, **options)
+    return attend(call, Heads(config))
+
+
+plain, amplified = partial(run, Config(iterations=0)), partial(run, Config.paper())
 
 
 @pytest.fixture
@@ -21,9 +25,9 @@ def qkv():
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
-def test_grouped_heads_without_a_mask_equal_torch_attention(qkv, is_causal):
-    expected = scaled_dot_product_attention(*qkv, is_causal=is_causal, enable_gqa=True)
-    torch.testing.assert_close(plain(*qkv, None, is_causal=is_causal)[0], expected.transpose(1, 2))
+def test_without_a_mask_every_key_is_seen_as_in_eager_attention(qkv, is_causal):
+    expected = scaled_dot_product_attention(*qkv, enable_gqa=True)
+    torch.testing.assert_close(plain(*qkv, None, is_causal=is_causal).output, expected)
 
 
 @pytest.mark.parametrize("hidden", [-torch.inf, -1e4, torch.finfo(torch.float32).min])
@@ -32,7 +36,7 @@ def test_additive_and_boolean_masks_agree_and_are_exact(qkv, hidden):
     output, weights = amplified(*qkv, torch.where(visible, 0.0, hidden))
     assert torch.equal(weights, amplified(*qkv, visible)[1])
     assert not weights[..., ~visible].any()
-    assert not output[:, 0].any()
+    assert not output[:, :, 0].any()
 
 
 def test_dropout_applies_in_training(qkv):

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from qiattn import Config, InputError, reference
 from qiattn.config import ORACLES, ORDERS
 from qiattn.torch import qi_softmax
-from qiattn.torch.softmax import qi_softmax_with_steps
+from qiattn.torch.attention.softmax import qi_softmax_with_steps
 
 every_order = pytest.mark.parametrize("order", ORDERS)
 

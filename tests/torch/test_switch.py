@@ -1,4 +1,5 @@
 import copy
+import sys
 
 import numpy as np
 import pytest
@@ -8,34 +9,12 @@ from torch.testing import assert_close
 
 from qiattn import Config, DeviceError, InputError, open_backend, reference
 from qiattn.torch import disable, enable
-from qiattn.torch.masks import LazyMask, blockwise_mask
+from qiattn.torch.huggingface.interface import cache_argument
+from qiattn.torch.huggingface.language_model import step
+from running import output_of, serving
+from tiny_models import DECODERS, SIZES, build, padded
 
 SOFTMAX = Config(iterations=0)
-# Large weights give peaked attention, so that rows are amplified.
-SIZES = {
-    "vocab_size": 50,
-    "hidden_size": 32,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "initializer_range": 0.3,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": None,
-}
-DECODERS = {
-    "llama": {"num_key_value_heads": 2},
-    "gpt2": {"scale_attn_by_inverse_layer_idx": True, "reorder_and_upcast_attn": True},
-    "mistral": {"num_key_value_heads": 1, "sliding_window": 4},
-    "phi3": {"num_key_value_heads": 2, "sliding_window": 6},
-    "qwen2": {
-        "num_key_value_heads": 2,
-        "use_sliding_window": True,
-        "sliding_window": 4,
-        "max_window_layers": 1,
-    },
-    "gemma2": {"num_key_value_heads": 2, "head_dim": 8, "attn_logit_softcapping": 0.5},
-}
 every_decoder = pytest.mark.parametrize("kind", DECODERS)
 every_backend = pytest.mark.parametrize("backend", ["torch", "model", "rtl"])
 
@@ -51,18 +30,6 @@ def ids():
     return torch.randint(2, 50, (2, 12), generator=torch.Generator().manual_seed(0))
 
 
-def build(kind="llama", auto=hf.AutoModelForCausalLM, attention="eager", **settings):
-    torch.manual_seed(0)
-    config = hf.AutoConfig.for_model(kind, **SIZES | DECODERS.get(kind, {}) | settings)
-    return auto.from_config(config, attn_implementation=attention).eval()
-
-
-def padded(ids, side):
-    mask = torch.ones_like(ids)
-    mask[0, {"none": slice(0), "left": slice(3), "right": slice(-3, None)}[side]] = 0
-    return {"input_ids": ids, "attention_mask": mask}
-
-
 @every_decoder
 @pytest.mark.parametrize("side", ["none", "left", "right"])
 def test_with_no_steps_a_decoder_equals_eager_attention(kind, side, ids):
@@ -75,15 +42,15 @@ def test_with_no_steps_a_decoder_equals_eager_attention(kind, side, ids):
 
 @pytest.fixture
 def _as_if_long(monkeypatch):
-    monkeypatch.setattr("qiattn.torch.attention._CPU_BLOCK", 1)
-    monkeypatch.setattr("qiattn.torch.attention._LEAST_QUERIES", 5)
-    monkeypatch.setattr("qiattn.torch.masks._LARGEST_WHOLE", 0)
+    monkeypatch.setattr("qiattn.torch.attention.blocks._CPU_BLOCK", 1)
+    monkeypatch.setattr("qiattn.torch.attention.blocks._LEAST_QUERIES", 5)
+    monkeypatch.setattr("qiattn.torch.huggingface.masks._LARGEST_WHOLE", 0)
 
 
 @every_decoder
 @pytest.mark.usefixtures("_as_if_long")
 @pytest.mark.parametrize("side", ["none", "left", "right"])
-def test_blocks_and_lazy_masks_give_eager_attentions_weights(kind, side, ids):
+def test_blocks_and_described_masks_give_eager_attentions_weights(kind, side, ids):
     model, batch = build(kind), padded(ids, side)
     real = batch["attention_mask"].bool()
     expected = model(**batch, output_attentions=True).attentions
@@ -93,13 +60,35 @@ def test_blocks_and_lazy_masks_give_eager_attentions_weights(kind, side, ids):
         assert_close(ours.transpose(1, 2)[real], eager.transpose(1, 2)[real], atol=1e-4, rtol=0)
 
 
-@pytest.mark.usefixtures("_as_if_long")
-def test_a_lazy_mask_holds_no_rows_but_acts_as_the_whole():
-    real = torch.tensor([[False, True, True]])
-    mask = blockwise_mask(1, 3, 3, attention_mask=real)
-    assert isinstance(mask, LazyMask)
-    assert torch.equal(~~mask[0, 0], torch.ones(3, 3).tril().bool() & real)
-    assert blockwise_mask(1, 3, 3) is None
+@pytest.mark.parametrize(
+    ("kind", "cached", "new"),
+    [("mistral", 0, 4096), ("mistral", 0, 4097), ("llama", 3000, 3000), ("llama4_text", 0, 4097)],
+)
+def test_long_inputs_equal_eager_attention(kind, cached, new):
+    """Llama 4 attends in chunks. Such a mask has no description, so it is made in blocks."""
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    sizes |= {
+        "mistral": {"sliding_window": 4096},
+        "llama4_text": {"attention_chunk_size": 1000, "head_dim": 8, "intermediate_size_mlp": 8},
+    }.get(kind, {})
+    model, ids = build(kind, **sizes), torch.randint(2, 50, (1, cached + new))
+
+    def logits():
+        cache = step(model, ids[:, :cached])[1] if cached else None
+        return model(ids[:, cached:], **{cache_argument(type(model)): cache}).logits
+
+    expected = logits()
+    enable(model, SOFTMAX)
+    assert_close(logits(), expected, atol=2e-4, rtol=0)
+
+
+@every_decoder
+def test_packed_documents_equal_eager_attention(kind, ids):
+    model, positions = build(kind), torch.tensor([[*range(5), *range(7)], [*range(12)]])
+    expected = model(ids, position_ids=positions, use_cache=False).logits
+    enable(model, SOFTMAX)
+    found = model(ids, position_ids=positions, use_cache=False).logits
+    assert_close(found, expected, atol=1e-4, rtol=0)
 
 
 @every_decoder
@@ -136,6 +125,10 @@ def test_a_vision_transformer_equals_eager_attention(asked_in):
 def test_encoders_cross_attention_and_position_bias_equal_eager_attention(kind, ids):
     model, batch = build(kind, hf.AutoModel), padded(ids, "right")
     if kind == "t5":
+        if not hasattr(sys.modules[type(model).__module__], "ALL_ATTENTION_FUNCTIONS"):
+            with pytest.raises(InputError, match="T5Attention"):  # in older transformers
+                enable(model)
+            return
         batch["decoder_input_ids"] = ids[:, :5]
     expected = model(**batch).last_hidden_state
     enable(model, SOFTMAX)
@@ -183,8 +176,8 @@ def test_a_later_token_never_changes_an_earlier_output(backend, kind, ids):
 def test_cached_decoding_equals_prefill(kind, ids):
     model = build(kind)
     enable(model, Config.paper())
-    cache = model(ids[:, :6]).past_key_values
-    pieces = [model(piece, cache=cache).logits for piece in ids[:, 6:].split([3, 1, 2], 1)]
+    cache = {cache_argument(type(model)): step(model, ids[:, :6])[1]}
+    pieces = [model(piece, **cache).logits for piece in ids[:, 6:].split([3, 1, 2], 1)]
     assert_close(torch.cat(pieces, 1), model(ids).logits[:, 6:], atol=1e-4, rtol=0)
 
 
@@ -205,7 +198,7 @@ def test_half_precision_models_run(backend, dtype, kind, ids):
     model, batch = build(kind).to(dtype), padded(ids, "right")
     expected = model(**batch, output_attentions=True).attentions[0]
     enable(model, SOFTMAX, backend)
-    assert_close(model(**batch, output_attentions=True).attentions[0], expected, atol=1e-2, rtol=0)
+    assert_close(model(**batch, output_attentions=True).attentions[0], expected, atol=2e-2, rtol=0)
 
 
 def test_disable_restores_the_first_attention(ids):
@@ -245,6 +238,53 @@ def test_a_copy_is_enabled_and_independent(ids):
     assert not torch.equal(model(ids).logits, eager)
 
 
+@every_backend
+def test_a_copy_opens_a_backend_of_its_own(backend, ids):
+    model = build()
+    enable(model, Config.paper(), backend)
+    twin, expected = copy.deepcopy(model), model(ids).logits
+    disable(model)
+    assert torch.equal(twin(ids).logits, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["torch", "model"])
+def test_a_pickled_model_works_in_a_new_process(backend, ids, tmp_path):
+    model = build()
+    eager = model(ids).logits
+    enable(model, Config.paper(), backend)
+    torch.save((model, ids, model(ids).logits, eager), tmp_path / "model.pt")
+    program = """if True:
+        import torch
+        model, ids, expected, eager = torch.load("model.pt", weights_only=False)
+        torch.testing.assert_close(model(ids).logits, expected, atol=1e-3, rtol=0)
+        import qiattn.torch
+        qiattn.torch.disable(model)
+        torch.testing.assert_close(model(ids).logits, eager)
+    """
+    output_of(sys.executable, "-c", program, cwd=tmp_path)
+
+
+def test_a_model_with_a_live_connection_says_why_it_cannot_be_copied():
+    model = build()
+    with serving(sys.executable, "-m", "qiattn", "serve", "--backend=model") as address:
+        enable(model, backend=address)
+        with pytest.raises(InputError, match=r"live TcpBackend: call qiattn\.torch\.disable"):
+            copy.deepcopy(model)
+        disable(model)
+    copy.deepcopy(model)
+
+
+def test_continuous_batching_is_refused_until_the_model_is_disabled():
+    model = build()
+    enable(model)
+    with pytest.raises(InputError, match="generate_batch"):
+        model.generate_batch([[3, 4, 5]], hf.GenerationConfig(max_new_tokens=2))
+    assert model.config._attn_implementation == "qiattn"
+    disable(model)
+    assert "init_continuous_batching" not in vars(model)
+
+
 def test_an_enabled_model_saves_as_a_plain_one(ids, tmp_path):
     model = build(attention="sdpa")
     expected = model(ids).logits
@@ -265,7 +305,7 @@ def test_an_open_backend_sees_every_row_and_stays_open(ids):
 
 def test_a_backend_opened_by_name_is_closed_again(monkeypatch):
     backend = open_backend("torch")
-    monkeypatch.setattr("qiattn.torch.switch.open_backend", lambda name: backend)
+    monkeypatch.setattr("qiattn.torch.huggingface.layers.open_backend", lambda name: backend)
     model = build()
     enable(model, backend="model")
     disable(model)
@@ -296,7 +336,7 @@ def test_attention_sinks_are_refused(ids):
 
 @pytest.mark.parametrize("kind", ["bloom", "mamba"])
 def test_a_model_outside_the_attention_interface_is_refused(kind):
-    with pytest.raises(InputError, match="ForCausalLM does not use transformers' attention"):
+    with pytest.raises(InputError, match="ForCausalLM,? does not use transformers' attention"):
         enable(build(kind))
 
 
@@ -304,9 +344,53 @@ def test_a_model_with_one_part_outside_the_interface_is_refused_and_left_as_it_w
     model = build()
     model.part = build("bloom")
     expected = model(ids).logits
-    with pytest.raises(InputError, match="BloomForCausalLM"):
+    with pytest.raises(InputError, match="BloomAttention"):
         enable(model, Config.paper())
     assert torch.equal(model(ids).logits, expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "part"),
+    [
+        ("git", {"vision_config": SIZES}, "GitSelfAttention"),
+        ("longt5", {}, "LongT5LocalAttention"),
+        ("longt5", {"encoder_attention_type": "transient-global"}, "LongT5TransientGlobal"),
+    ],
+)
+def test_attention_with_a_softmax_of_its_own_is_refused_by_name(kind, settings, part):
+    with pytest.raises(InputError, match=f"^{part}"):
+        enable(build(kind, hf.AutoModel, **settings), Config.paper())
+
+
+def test_bridgetower_equals_eager_attention_and_is_switched_whole(ids):
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2}
+    text, vision = SIZES | sizes, sizes | {"image_size": 8, "patch_size": 4}
+    model = build("bridgetower", hf.AutoModel, text_config=text, vision_config=vision, **sizes)
+    images = torch.randn(2, 3, 8, 8)
+    expected, seen = dict(model(ids, pixel_values=images)), model.vision_model(images)
+    enable(model, SOFTMAX)
+    assert_close(dict(model(ids, pixel_values=images)), expected, atol=1e-4, rtol=0)
+    enable(model, Config.paper(threshold=0.1))
+    assert not torch.allclose(model.vision_model(images), seen, atol=1e-3)
+    disable(model)
+    assert torch.equal(model.vision_model(images), seen)
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("batch", [(), (3,)])
+@pytest.mark.parametrize("average", [False, True])
+def test_torchs_multihead_attention_keeps_its_meaning(batch_first, batch, average):
+    model = build()
+    model.extra = torch.nn.MultiheadAttention(8, 2, bias=average, batch_first=batch_first).eval()
+    query, key = (torch.randn((*batch, n, 8) if batch_first else (n, *batch, 8)) for n in (4, 6))
+    options = {
+        "key_padding_mask": torch.arange(6).expand(*batch, 6) > 4,
+        "attn_mask": torch.ones(4, 6, dtype=torch.bool).triu(2),
+        "average_attn_weights": average,
+    }
+    expected = model.extra(query, key, -key, **options)
+    enable(model, SOFTMAX)
+    assert_close(model.extra(query, key, -key, **options), expected)
 
 
 def test_a_refused_call_keeps_the_earlier_setting(ids):

@@ -42,7 +42,10 @@ def open_backend(name: str = "torch", **options: Any) -> Backend:
             backend_class = partial(backend_class, name)
         if unknown := sorted(options.keys() - signature(backend_class).parameters.keys()):
             raise InputError(f"the {name} backend takes no option {unknown[0]!r}")
-        return backend_class(**options)
+        backend = backend_class(**options)
+    if not is_address and name != "pynq":
+        backend.recipe = name, options
+    return backend
 
 
 def opened_backend(name: str, lanes: int | None = None) -> AbstractContextManager[Backend | None]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 from time import perf_counter
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import attrs
 import numpy as np
@@ -103,6 +103,9 @@ class Backend(ABC):
     fixed_point = True
     #: Whether a simulator stands in for the hardware, so that its wall time means nothing.
     simulated = False
+    #: The name and options that open another like it. None if it stands for a connection or a
+    #: device, or was not opened by name.
+    recipe: tuple[str, dict[str, Any]] | None = None
     #: Whether it is handed rows of any type, and calls ``to_binary16`` on a part at a time.
     _converts_rows = False
 

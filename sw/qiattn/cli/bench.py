@@ -106,7 +106,7 @@ def bench(
     with notice(LOADING):
         from qiattn.runs.store import Run
         from qiattn.testbed.bench import Bench
-        from qiattn.torch.language_model import LanguageModel
+        from qiattn.torch.huggingface.language_model import LanguageModel
 
     workload = attrs.evolve(workload, **those_given(sizes))
     with opened_backend(backend) as opened:

@@ -59,8 +59,8 @@ def _continue(
     name: str, prompt: str, max_new_tokens: int, config: Config | Plan, backend: str | Backend
 ) -> dict[str, Any]:
     with notice(LOADING):
-        from qiattn.torch.language_model import LanguageModel
-        from qiattn.torch.switch import enabled
+        from qiattn.torch.huggingface.language_model import LanguageModel
+        from qiattn.torch.huggingface.switch import enabled
 
     language_model = LanguageModel(name)
     with (

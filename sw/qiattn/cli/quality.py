@@ -59,7 +59,7 @@ def evaluate(
         from qiattn.quality import evaluate as quality
         from qiattn.quality.picture import save_heat_maps
         from qiattn.quality.windows import cut_windows, read_corpus
-        from qiattn.torch.language_model import LanguageModel
+        from qiattn.torch.huggingface.language_model import LanguageModel
 
     corpus = read_corpus(text)
     check_writable(picture)
@@ -115,7 +115,7 @@ def calibrate(
     with notice(LOADING):
         from qiattn.quality import calibrate as learning
         from qiattn.quality.windows import cut_windows, read_corpus
-        from qiattn.torch.language_model import LanguageModel
+        from qiattn.torch.huggingface.language_model import LanguageModel
 
     corpus = read_corpus(text)
     check_writable(output)

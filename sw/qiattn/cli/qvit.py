@@ -109,7 +109,8 @@ def evaluate(
         import torch
 
         from qiattn.qvit.training import Checkpoint, score
-        from qiattn.torch.attention import Softmax
+        from qiattn.torch.attention.seam import softmax_on
+        from qiattn.torch.kernels.heads import Heads
 
     if isinstance(config, Plan):
         raise InputError("a plan is for a language model: give settings instead")
@@ -124,7 +125,7 @@ def evaluate(
             for attention in model.attentions():
                 attention.shots = shots
                 if name == "qiattn":
-                    attention.softmax = Softmax.of(config, opened).apply
+                    attention.softmax = softmax_on(opened, Heads(config))
             torch.manual_seed(config.seed)  # the same shots for both
             found[name] = score(model, jets, chosen)[0]
         rows = opened.counters().rows if opened else None

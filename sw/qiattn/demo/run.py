@@ -15,8 +15,8 @@ from qiattn.demo.picture import MostChangedHead
 from qiattn.progress import progress
 from qiattn.quality.windows import losses
 from qiattn.texts import STORY
-from qiattn.torch.language_model import LanguageModel
-from qiattn.torch.switch import enabled
+from qiattn.torch.huggingface.language_model import LanguageModel
+from qiattn.torch.huggingface.switch import enabled
 
 _T = TypeVar("_T")
 

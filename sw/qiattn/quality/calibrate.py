@@ -7,7 +7,7 @@ the output is linear in the weight. Each head takes its best, and Adam then fits
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -19,9 +19,10 @@ from qiattn.config import Config, Oracle, Order
 from qiattn.plan import Plan
 from qiattn.quality.evaluate import Comparison, Progress, score
 from qiattn.quality.windows import batches, losses
-from qiattn.torch.attention import Softmax
-from qiattn.torch.softmax import qi_softmax, qi_softmax_with_weights
-from qiattn.torch.switch import enabled, fingerprint, replaced
+from qiattn.torch.attention.blocks import in_blocks
+from qiattn.torch.attention.softmax import qi_softmax, qi_softmax_with_weights
+from qiattn.torch.huggingface.layers import fingerprint
+from qiattn.torch.huggingface.switch import enabled, replaced
 
 #: Enough text to learn from, unless more is asked for.
 TOKENS = 1 << 15
@@ -140,13 +141,20 @@ def _survey(
     return choices, newton
 
 
+def with_softmax(
+    model: Any, softmax: Callable[[str, Tensor], Tensor]
+) -> AbstractContextManager[None]:
+    """Attention goes through ``softmax(layer, logits)`` for the length of a ``with`` block."""
+    return replaced(model, lambda layer, call: in_blocks(call, partial(softmax, layer)))
+
+
 @contextmanager
 def _learning(model: Any, softmax: Callable[[str, Tensor], Tensor]) -> Iterator[None]:
     """The model's own weights take no gradients meanwhile."""
     trainable = [each for each in model.parameters() if each.requires_grad]
     model.requires_grad_(False)
     try:
-        with replaced(model, lambda layer: Softmax(partial(softmax, layer))), torch.enable_grad():
+        with with_softmax(model, softmax), torch.enable_grad():
             yield
     finally:
         for each in trainable:

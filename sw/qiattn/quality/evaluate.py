@@ -1,8 +1,7 @@
 """Perplexity under QI-Attn beside softmax's, on the same windows."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -15,9 +14,11 @@ from qiattn.backends import Backend
 from qiattn.config import Config
 from qiattn.plan import Plan
 from qiattn.quality.windows import batches, losses
-from qiattn.torch.attention import Softmax
-from qiattn.torch.softmax import qi_softmax_with_steps
-from qiattn.torch.switch import check_setting, replaced, settings_for
+from qiattn.torch.attention.blocks import logit_blocks
+from qiattn.torch.attention.call import Attended, Call
+from qiattn.torch.attention.softmax import qi_softmax_with_steps
+from qiattn.torch.huggingface.layers import QiAttention
+from qiattn.torch.huggingface.switch import replaced
 
 #: Told of each number of windows done.
 Progress = Callable[[int], object]
@@ -85,27 +86,27 @@ def evaluate(
     progress: Progress = int,
 ) -> Evaluation:
     """Run each window twice. The model must not be enabled, and is left so."""
-    check_setting(model, config)
+    attention = QiAttention(model, config, backend)
     # For each layer: rows, amplified rows and mass moved, by head.
     totals: dict[str, Any] = defaultdict(int)
 
-    def observed(name: str, logits: Tensor) -> Tensor:
-        settings = settings_for(config, name)
-        probs, steps = qi_softmax_with_steps(logits, settings)
-        if backend:
-            probs = Softmax.of(settings, backend).apply(logits)
-        took_steps, moved = steps != 0, torch.zeros_like(steps, dtype=torch.float32)
-        gaps = probs[took_steps].float() - logits[took_steps].float().softmax(-1)
-        moved[took_steps] = gaps.abs_().sum(-1) / 2
-        totals[name] += (
-            torch.stack([torch.ones_like(moved), took_steps, moved]).sum((1, 3)).double()
-        )
-        return probs
+    def observed(name: str, call: Call) -> Attended:
+        for block in logit_blocks(call):
+            totals[name] += _tally(block.logits, attention.heads(name, call).config)
+        return attention(name, call)
 
-    with replaced(model, lambda name: Softmax(partial(observed, name), backend is not None)):
+    with replaced(model, observed):
         tried = score(model, windows, progress)
     return Evaluation(
         comparison=Comparison.of(score(model, windows, progress), tried),
         amplified=[(amplified / rows).tolist() for rows, amplified, _ in totals.values()],
         moved=[(moved / rows).tolist() for rows, _, moved in totals.values()],
     )
+
+
+def _tally(logits: Tensor, config: Config | Sequence[Config]) -> Tensor:
+    """Rows, rows that took a step, and the probability moved, for each head."""
+    probs, steps = qi_softmax_with_steps(logits, config)
+    took_steps, moved = steps != 0, torch.zeros_like(steps, dtype=probs.dtype)
+    moved[took_steps] = (probs[took_steps] - logits[took_steps].softmax(-1)).abs_().sum(-1) / 2
+    return torch.stack([torch.ones_like(moved), took_steps, moved]).sum((1, 3)).cpu().double()

@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy
 from qiattn.errors import InputError
 from qiattn.files import read_text
 from qiattn.texts import thinned
-from qiattn.torch.language_model import LanguageModel
+from qiattn.torch.huggingface.language_model import LanguageModel
 
 _MAX_TEXT_BYTES = 32 << 20
 _BATCH_TOKENS = 1024

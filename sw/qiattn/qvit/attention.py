@@ -14,8 +14,7 @@ class _Attention(nn.Module):
     """Self-attention over ``[batch, tokens, dimension]``.
 
     Attributes:
-        softmax: makes the map from the scores. For QI-Attn on any backend, set it to
-            ``qiattn.torch.attention.Softmax.of(config, backend).apply``.
+        softmax: makes the map from the scores. For QI-Attn, set it to ``qi_softmax``.
     """
 
     def __init__(self, dimension: int, heads: int) -> None:

@@ -1,8 +1,7 @@
 """Timing a model under softmax and under QI-Attn, request by request in turn."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
-from functools import partial
 from statistics import median
 from time import perf_counter
 from typing import Any
@@ -21,9 +20,10 @@ from qiattn.testbed.summary import VARIANTS
 from qiattn.testbed.trace import Request
 from qiattn.testbed.workloads import Workload
 from qiattn.texts import STORY
-from qiattn.torch.attention import Softmax
-from qiattn.torch.language_model import LanguageModel
-from qiattn.torch.switch import check_setting, replaced, settings_for
+from qiattn.torch.attention.call import Attended, Call
+from qiattn.torch.huggingface.language_model import LanguageModel, step
+from qiattn.torch.huggingface.layers import QiAttention
+from qiattn.torch.huggingface.switch import replaced
 
 REQUESTS, WARM_UP = 100, 3
 
@@ -34,10 +34,10 @@ class Bench:
     def __init__(
         self, language_model: LanguageModel, config: Config | Plan, backend: Backend | None = None
     ) -> None:
-        check_setting(language_model.model, config)
-        self._loaded, self._config, self._backend = language_model, config, backend
+        self._attention = QiAttention(language_model.model, config, backend)
+        self._loaded, self._backend = language_model, backend
         self._story = torch.tensor(language_model.tokenizer(STORY, verbose=False).input_ids)
-        self._softmax_s = 0.0
+        self._attention_s = 0.0
 
     def requests(
         self, workload: Workload, arrivals: Arrivals, count: int | None, warm_up: int = WARM_UP
@@ -66,29 +66,26 @@ class Bench:
         """Time one request. Its prompt is a stretch of a story, so that attention is realistic."""
         starts = 37 * (number + torch.arange(workload.batch))[:, None]
         prompt = self._story[(starts + torch.arange(workload.prompt_tokens)) % len(self._story)]
-        model, backend, self._softmax_s = self._loaded.model, self._backend, 0.0
+        model, backend, self._attention_s = self._loaded.model, self._backend, 0.0
         before = backend and backend.timings()
-        with nullcontext() if variant == "softmax" else replaced(model, self._timed_softmax):
+        with nullcontext() if variant == "softmax" else replaced(model, self._timed_attention):
             first_s, *between_s = generate(model, prompt, workload.new_tokens)
         if not (backend and before):
-            return Served(first_s, between_s, core_s=self._softmax_s)
+            return Served(first_s, between_s, core_s=self._attention_s)
         after = backend.timings()
         waiting_s = after.waiting_s - before.waiting_s
         # The server's work may overlap this machine's packing: only what was waited for counts.
         core_s = min(after.backend_s - before.backend_s, waiting_s)
         queue_s = min(after.queue_s - before.queue_s, waiting_s - core_s)
         link_s = waiting_s - core_s - queue_s
-        return Served(first_s, between_s, self._softmax_s - waiting_s, link_s, queue_s, core_s)
+        packing_s = after.packing_s - before.packing_s
+        return Served(first_s, between_s, packing_s, link_s, queue_s, core_s)
 
-    def _timed_softmax(self, layer: str) -> Softmax:
-        softmax = Softmax.of(settings_for(self._config, layer), self._backend)
-        return Softmax(partial(self._timed, softmax.apply), softmax.offloaded)
-
-    def _timed(self, softmax: Callable[[Tensor], Tensor], logits: Tensor) -> Tensor:
+    def _timed_attention(self, layer: str, call: Call) -> Attended:
         start = perf_counter()
-        probs = softmax(logits)
-        self._softmax_s += perf_counter() - start
-        return probs
+        attended = self._attention(layer, call)
+        self._attention_s += perf_counter() - start
+        return attended
 
     def _check_fits(self, workload: Workload) -> None:
         tokens = workload.prompt_tokens + workload.new_tokens
@@ -114,7 +111,7 @@ def generate(model: Any, prompt: Tensor, new_tokens: int) -> list[float]:
     ids, cache, times = prompt, None, []
     for _ in range(new_tokens):
         start = perf_counter()
-        output = model(ids, cache=cache, use_cache=True, logits_to_keep=1)
-        ids, cache = output.logits[:, -1:].argmax(-1), output.cache
+        logits, cache = step(model, ids, cache)
+        ids = logits.argmax(-1)
         times.append(perf_counter() - start)
     return times

@@ -6,7 +6,7 @@ import torch
 from qiattn.backends.base import Backend, Result
 from qiattn.config import Config
 from qiattn.logits import row_blocks
-from qiattn.torch.softmax import qi_softmax_with_steps
+from qiattn.torch.attention.softmax import qi_softmax_with_steps
 
 _BLOCK_LOGITS = 1 << 18
 

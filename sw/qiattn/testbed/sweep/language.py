@@ -18,8 +18,8 @@ from qiattn.testbed.bench import Bench
 from qiattn.testbed.intervals import Estimate
 from qiattn.testbed.sweep.columns import bounded, timing_columns
 from qiattn.testbed.sweep.study import Point, arrivals_of, config_of, workload_of
-from qiattn.torch.language_model import LanguageModel
-from qiattn.torch.switch import enabled
+from qiattn.torch.huggingface.language_model import LanguageModel
+from qiattn.torch.huggingface.switch import enabled
 
 _WARM_UP = 2
 # It spins until its input closes, so it cannot outlive a worker that is killed.

@@ -13,8 +13,8 @@ from qiattn.testbed.summary import VARIANTS
 from qiattn.testbed.sweep.columns import bounded, timing_columns
 from qiattn.testbed.sweep.haystack import Task, make_task, retrieve
 from qiattn.testbed.sweep.study import Point, arrivals_of, config_of, workload_of
-from qiattn.torch.language_model import LanguageModel
-from qiattn.torch.switch import enabled
+from qiattn.torch.huggingface.language_model import LanguageModel
+from qiattn.torch.huggingface.switch import enabled
 
 
 def measure_needle(

@@ -12,8 +12,10 @@ from qiattn import Config, InputError
 from qiattn.accuracy import distance
 from qiattn.config import ORDERS
 from qiattn.diagnostics.stimulus import random_config, random_rows
-from qiattn.torch import closed_form, qi_softmax
-from qiattn.torch.softmax import qi_softmax_with_steps, qi_softmax_with_weights
+from qiattn.torch import qi_softmax
+from qiattn.torch.attention.softmax import qi_softmax_with_steps, qi_softmax_with_weights
+from qiattn.torch.kernels import operators
+from qiattn.torch.kernels.heads import Heads
 
 HEADS = [Config(order=order, threshold=0.1, budget=0.5) for order in ORDERS]
 HEADS += [Config(iterations=0), Config.paper(iterations=2, oracle="relative", threshold=1)]
@@ -95,10 +97,24 @@ def test_threads_layouts_and_sizes_give_the_same_rows():
     assert qi_softmax(rows[:0]).shape == (0, 256, 1000)
 
 
-def test_a_new_shape_type_or_setting_compiles_nothing():
-    for shape, dtype in (((3,), torch.half), ((2, 7, 3, 5), torch.float), ((4, 9), torch.bfloat16)):
-        qi_softmax(logits(*shape).to(dtype), HEADS if len(shape) == 4 else HEADS[len(shape)])
-    assert len(closed_form.forward.signatures) == 1
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_operators_registrations_hold(dtype):
+    rows, table = logits(2, len(HEADS), 3, 9).to(dtype), Heads(HEADS).table(torch.device("cpu"))
+    found = torch.library.opcheck(operators.softmax, (rows.mT.requires_grad_(), table, 5))
+    found |= torch.library.opcheck(operators.softmax_backward, (rows, table, rows.sign()))
+    assert set(found.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("config", [Config(), HEADS[:2] + HEADS[3:]])
+def test_it_compiles_into_one_graph_with_its_gradient(config):
+    rows = logits(6, 4, 20).requires_grad_()
+    compiled = torch.compile(qi_softmax, fullgraph=True, backend="aot_eager")
+    found, expected = (
+        (probs, *torch.autograd.grad(probs.square().sum(), rows))
+        for probs in (compiled(rows, config), qi_softmax(rows, config))
+    )
+    assert_close(found, expected, atol=1e-4, rtol=0)
+    assert torch.equal(compiled(rows.detach(), config), expected[0])
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -110,3 +126,14 @@ def test_tracers_and_transforms_see_the_operator():
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(rows, torch.randn_like(rows))
         assert forward_ad.unpack_dual(qi_softmax(dual)).tangent.any()
+
+
+def test_torch_func_gives_the_same_gradient():
+    def loss(x):
+        return qi_softmax(x, HEADS[0]).square().sum()
+
+    rows = logits(4, 20)
+    (expected,) = torch.autograd.grad(loss(rows.requires_grad_()), rows)
+    assert_close(torch.func.grad(loss)(rows.detach()), expected)
+    compiled = torch.compile(torch.func.grad(loss), backend="aot_eager")
+    assert_close(compiled(rows.detach()), expected)

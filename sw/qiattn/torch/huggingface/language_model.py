@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from qiattn.errors import InputError, why_unreadable
 from qiattn.progress import notice
+from qiattn.torch.huggingface.interface import cache_argument
 
 
 class Continuation(NamedTuple):
@@ -73,3 +74,10 @@ class LanguageModel:
         # Decoded on its own, the first new token may lose the space in front of it.
         whole, start = self.tokenizer.batch_decode([output, ids[0]], skip_special_tokens=True)
         return Continuation(whole[len(start) :], len(output) - ids.shape[1])
+
+
+def step(model: Any, ids: torch.Tensor, cache: Any = None) -> tuple[torch.Tensor, Any]:
+    """Run ``[batch, tokens]`` ids after those in the cache. Gives the last logits and the cache."""
+    name = cache_argument(model.__class__)
+    output = model(ids, **{name: cache}, use_cache=True, logits_to_keep=1)
+    return output.logits[:, -1:], output[name]

@@ -1,102 +1,109 @@
-"""The closed form of docs/operator.md, whose letters it uses, and its fused kernels for the CPU.
-
-The kernels run :func:`walk` and :func:`blend` on numbers, and :mod:`qiattn.torch.softmax` runs them
-on tensors. They stay in this file because Numba's cache notices changes to one file only.
-"""
+"""The operator on rows of logits, and its gradient, as fused kernels for the CPU."""
 
 from typing import Any, NamedTuple
 
 import numba
 import numpy as np
-from numba.extending import intrinsic, register_jitable
+import torch
+from numba.extending import register_jitable
+from torch import Tensor
 
 from qiattn.logits import MASK_GAP
-from qiattn.settings import StopRule
+from qiattn.torch.kernels.closed_form import Head, blend, least_marked, walk
+from qiattn.torch.kernels.cpu.launch import Kernel, inlined, job_at, parts_for, pointer_to, share
 
-_NEVER, _GUARDED = float(StopRule.NEVER), float(StopRule.GUARDED)
-# Sums may be reordered, which lets them be vectorised. NaN and infinity keep their meaning.
-_OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
-_row_code = numba.njit(inline="always", **_OPTIONS)
 _f32, _i32 = np.float32, np.int32
 _GROUP_ROWS, _GROUP_LOGITS = 16, 2048
+_TABLE_WIDTH = len(Head._fields)
+# Below this many logits, waking a second thread takes longer than it saves.
+_LEAST_PER_THREAD = 8192
+# From this many, an output is fresh pages each time, and faulting them in takes longer than the
+# arithmetic. numpy asks for huge ones.
+_LEAST_FRESH = 1 << 23
+
+# Without reordering, which would move the division by n into the loop.
+register_jitable(fastmath={"contract"}, error_model="numpy", forceinline=True)(walk)
+register_jitable(blend)
+register_jitable(least_marked)
 
 
-class Head(NamedTuple):
-    """One head's settings, as numbers or as tensors. A row of the kernels' table, in order."""
+class _Job(NamedTuple):
+    """Each ``head_rows`` rows in turn take the next of the table's ``heads`` rows.
 
-    steps: Any
-    direction: Any
-    rule: Any
-    relative: Any
-    threshold: Any
-    weight: Any
-    budget: Any
-
-
-# Reordering would move the division by n into the loop.
-@register_jitable(fastmath={"contract"}, error_model="numpy", forceinline=True)
-def walk(sums: Any, head: Head, most: int, is_one_row: bool) -> Any:
-    """What the steps add to each marked amplitude and to each other one, and how many ran.
-
-    ``sums`` is n, k, Z, A and B. In a tensor, rows that stop early are frozen instead of leaving
-    the loop, so that nothing waits on a GPU.
+    The last five are addresses of float32. ``by_row`` has a number for each row, and may be 0.
     """
-    n, k, z, first_marked, rest = sums
-    unconditional = head.rule == _NEVER
-    guarded, unguarded = head.rule == _GUARDED, head.rule != _GUARDED
-    never, always = guarded & unguarded, guarded | unguarded  # in the same type as the others
-    # With every position marked a pair of steps changes nothing; rounding must not call it a rise.
-    going = (k > 0) & ((k < n) | unconditional)
-    marked = before = head.direction * first_marked
-    a = b = shift_marked = shift_rest = steps = 0 * marked
-    per_position, per_mass = 2 / n, head.weight / z
-    for taken in range(1, most + 1):
-        twice_mean = (rest - marked) * per_position
-        marked, rest = marked + k * twice_mean, (n - k) * twice_mean - rest
-        a, b = twice_mean + a, twice_mean - b
-        if is_one_row and unconditional and taken < most:
-            continue
-        odd = taken % 2 == 1
-        mid_pair, decides = (guarded, unguarded) if odd else (never, always)
-        affordable = unguarded | (per_mass * a * (2 * first_marked + k * a) <= head.budget)
-        allowed = unconditional | mid_pair | ((marked > before) & affordable)
-        going = going & allowed & (taken <= head.steps)
-        if is_one_row and not going:
-            break
-        before = marked * decides + before * mid_pair
-        kept = going & decides
-        shift_marked = shift_marked + kept * (head.direction * a - shift_marked)
-        shift_rest = shift_rest + kept * ((-b if odd else b) - shift_rest)
-        steps = steps + kept * (head.direction * taken - steps)
-    return shift_marked, shift_rest, steps
+
+    rows: int
+    width: int
+    head_rows: int
+    heads: int
+    table: int
+    logits: int
+    out: int
+    by_row: int
+    scratch: int
 
 
-@register_jitable
-def blend(c: Any, weight: Any) -> Any:
-    """The shift and floor that make a probability ``((u + shift)² + floor) / z``.
-
-    As a sum of squares, rounding cannot make it negative.
-    """
-    return weight * c, weight * (1 - weight) * c * c
-
-
-@intrinsic
-def _floats_at(_context: Any, address: Any) -> Any:
-    """Addresses cost a tenth of what ``Tensor.numpy()`` does, which shows on a decode step."""
-    pointer = numba.types.CPointer(numba.float32)
-
-    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(pointer))
-
-    return pointer(address), generate
+def forward(logits: Tensor, table: Tensor, steps: Tensor | None = None) -> Tensor:
+    """The probabilities, in the logits' type. Each row's signed steps go to ``steps``."""
+    is_narrow = logits.dtype is not torch.float32
+    wide = (logits.float() if is_narrow else logits).contiguous()
+    probs = _room_for(wide)
+    _run(_FORWARD, wide, table, probs, steps)
+    return probs.to(logits.dtype) if is_narrow else probs
 
 
-@_row_code
+def backward(logits: Tensor, table: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradient of the logits, and each row's gradient of its head's weight."""
+    wide = logits.float().contiguous()
+    of_logits, of_weight = _room_for(wide).copy_(gradient), wide.new_empty(wide.shape[:-1])
+    scratch = wide.new_empty(parts_for(wide.numel(), _LEAST_PER_THREAD), wide.shape[-1])
+    _run(_BACKWARD, wide, table, of_logits, of_weight, scratch)
+    return of_logits.to(logits.dtype), of_weight
+
+
+def _room_for(logits: Tensor) -> Tensor:
+    if logits.numel() < _LEAST_FRESH:
+        return torch.empty_like(logits)
+    return torch.from_numpy(np.empty(logits.shape, np.float32))
+
+
+def _run(
+    kernel: Kernel,
+    logits: Tensor,
+    table: Tensor,
+    out: Tensor,
+    by_row: Tensor | None,
+    scratch: Tensor | None = None,
+) -> None:
+    size, shape, heads = logits.numel(), logits.shape, table.shape[0]
+    job = (  # a _Job, but a plain tuple is quicker to make
+        *(size // shape[-1], shape[-1], shape[-2] if heads > 1 else 1, heads),
+        *(table.data_ptr(), logits.data_ptr(), out.data_ptr()),
+        0 if by_row is None else by_row.data_ptr(),
+        0 if scratch is None else scratch.data_ptr(),
+    )
+    kernel.run(job, parts_for(size, _LEAST_PER_THREAD) if scratch is None else len(scratch))
+
+
+@inlined
 def _row(address: int, row: int, width: int) -> Any:
-    return numba.carray(_floats_at(address + 4 * row * width), width)
+    return numba.carray(pointer_to(address + 4 * row * width, _f32), width)
 
 
-@_row_code
+@inlined
+def head_at(table: int, head: int) -> Head:
+    """A row of the table at this address."""
+    t, f8 = _row(table, head, _TABLE_WIDTH), np.float64
+    return Head(f8(t[0]), f8(t[1]), f8(t[2]), f8(t[3]), f8(t[4]), f8(t[5]), f8(t[6]), f8(t[7]))
+
+
+@inlined
+def _head_of(job: _Job, row: int) -> Any:
+    return head_at(job.table, row // job.head_rows % job.heads if job.heads > 1 else 0)
+
+
+@inlined
 def _in_order(bits: Any) -> Any:
     """Maps a float's bits to an integer of the same order, and back: integer maxima vectorise."""
     return _i32(bits ^ (bits >> _i32(31)) & _i32(0x7FFF_FFFF))
@@ -130,7 +137,7 @@ def _amplitude(gap: Any) -> Any:
     return _f32(0) if gap < _UNDERFLOW else fraction * scale
 
 
-@_row_code
+@inlined
 def _peak(x: Any) -> Any:
     top = _i32(-(1 << 31))
     for i in range(len(x)):
@@ -139,7 +146,7 @@ def _peak(x: Any) -> Any:
     return _f32(0) if peak == -np.inf else peak
 
 
-@_row_code
+@inlined
 def _exponentiate(x: Any, peak: Any, u: Any) -> Any:
     """Fill ``u``, with -1 for a masked position. Give n, Z and the sum of ``u``."""
     z, total, n = _f32(0), _f32(0), _i32(0)
@@ -153,10 +160,10 @@ def _exponentiate(x: Any, peak: Any, u: Any) -> Any:
     return _f32(n), z, total
 
 
-@_row_code
+@inlined
 def _amplify(u: Any, n: Any, z: Any, total: Any, head: Head) -> Any:
     """Give k, the least marked u², and what :func:`walk` gives."""
-    cutoff = _f32(head.threshold * (1 if head.relative else z))
+    cutoff = _f32(least_marked(z, head))
     marked, k = _f32(0), _i32(0)
     if head.steps and cutoff <= 1:  # the largest u is 1, so most rows need no look
         for i in range(len(u)):
@@ -168,7 +175,7 @@ def _amplify(u: Any, n: Any, z: Any, total: Any, head: Head) -> Any:
     return float(k), cutoff, shifts
 
 
-@_row_code
+@inlined
 def _emit(y: Any, cutoff: Any, per_z: Any, marked: Any, rest: Any) -> None:
     """Turn ``u`` into probabilities, given the :func:`blend` of each kind of position."""
     for_masks = _f32(0) * per_z  # a NaN spoils its whole row
@@ -180,21 +187,10 @@ def _emit(y: Any, cutoff: Any, per_z: Any, marked: Any, rest: Any) -> None:
         y[i] = for_masks if u < 0 else prob
 
 
-@_row_code
-def _head(table: Any, row: int, head_rows: int) -> Head:
-    h = 0 if len(table) == 1 else row // head_rows % len(table)
-    t = table
-    return Head(t[h, 0], t[h, 1], t[h, 2], t[h, 3], t[h, 4], t[h, 5], t[h, 6])
-
-
-@numba.njit(cache=True, nogil=True, **_OPTIONS)
-def forward(
-    start: int, stop: int, width: int, head_rows: int, table: Any, logits: int, out: int, steps: int
-) -> None:
-    """The probabilities of these rows. The last three are addresses of float32; ``steps`` may be 0.
-
-    Each ``head_rows`` rows in turn take the next row of ``table``.
-    """
+def _forward(_phase: int, part: int, parts: int, address: int) -> None:
+    job = job_at(_Job, address)
+    width, logits, out, steps = job.width, job.logits, job.out, job.by_row
+    start, stop = share(part, parts, job.rows)
     # A short row's passes each wait for the last one's sum, so a group of rows takes them together.
     group = max(1, min(_GROUP_ROWS, _GROUP_LOGITS // width))
     notes = np.empty((_GROUP_ROWS, 8), _f32)
@@ -206,7 +202,7 @@ def forward(
             i, x, u = row - first, _row(logits, row, width), _row(out, row, width)
             notes[i, 0], notes[i, 1], notes[i, 2] = _exponentiate(x, notes[i, 0], u)
         for row in rows:
-            i, head = row - first, _head(table, row, head_rows)
+            i, head = row - first, _head_of(job, row)
             n, z, total = notes[i, 0], notes[i, 1], notes[i, 2]
             _, cutoff, (c_marked, c_rest, taken) = _amplify(
                 _row(out, row, width), n, z, total, head
@@ -223,18 +219,14 @@ def forward(
             )
 
 
-@numba.njit(cache=True, nogil=True, **_OPTIONS)
-def backward(
-    start: int, stop: int, width: int, head_rows: int, table: Any, logits: int, out: int, of_w: int
-) -> None:
-    """Turn the gradient of the probabilities, at ``out``, into that of the logits.
-
-    Each row's gradient of its weight goes to ``of_w``.
-    """
-    u = np.empty(width, _f32)
+def _backward(_phase: int, part: int, parts: int, address: int) -> None:
+    """Turn the gradient of the probabilities, at ``out``, into that of the logits."""
+    job = job_at(_Job, address)
+    width, u = job.width, _row(job.scratch, part, job.width)
+    start, stop = share(part, parts, job.rows)
     for row in range(start, stop):
-        g, head = _row(out, row, width), _head(table, row, head_rows)
-        x = _row(logits, row, width)
+        g, head = _row(job.out, row, width), _head_of(job, row)
+        x = _row(job.logits, row, width)
         n, z, total = _exponentiate(x, _peak(x), u)
         k, cutoff, (c_m, c_r, taken) = _amplify(u, n, z, total, head)
         g_m = g_r = gu_m = gu_r = guu = _f32(0)
@@ -246,12 +238,12 @@ def backward(
             guu += live * u[i] * u[i]
         per_z, w = 1 / z if z else 0.0, head.weight
         moved = (c_m * (2 * gu_m + c_m * g_m) + c_r * (2 * gu_r + c_r * g_r)) * per_z
-        _row(of_w, row, 1)[0] = moved
+        _row(job.by_row, row, 1)[0] = moved
 
         via_marked = via_rest = 0.0
         if taken:
             # The shifts are linear in the two sums, so walking from each alone gives the slopes.
-            same = Head(abs(taken), head.direction, _NEVER, 0.0, 0.0, 0.0, 0.0)
+            same = Head(abs(taken), head.direction, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
             pull_m, pull_r = w * (gu_m + c_m * g_m), w * (gu_r + c_r * g_r)
             slopes = walk((np.float64(n), k, np.float64(z), 1.0, 0.0), same, int(same.steps), True)
             via_marked = pull_m * slopes[0] + pull_r * slopes[1]
@@ -267,29 +259,4 @@ def backward(
             g[i] = _f32(0) if u[i] < 0 else slope
 
 
-@numba.njit(inline="always")
-def _share(part: int, parts: int, rows: int) -> tuple[Any, Any]:
-    return rows * np.int64(part) // parts, rows * (np.int64(part) + 1) // parts
-
-
-# One each, so that inference never waits for the backward pass to compile.
-@numba.njit(cache=True, nogil=True, parallel=True)
-def forward_in_parts(
-    parts: int, rows: int, width: int, head_rows: int, table: Any, *at: int
-) -> None:
-    """:func:`forward` over all rows, on ``parts`` threads."""
-    logits, out, steps = at
-    for part in numba.prange(parts):
-        start, stop = _share(part, parts, rows)
-        forward(start, stop, width, head_rows, table, logits, out, steps)
-
-
-@numba.njit(cache=True, nogil=True, parallel=True)
-def backward_in_parts(
-    parts: int, rows: int, width: int, head_rows: int, table: Any, *at: int
-) -> None:
-    """:func:`backward` over all rows, on ``parts`` threads."""
-    logits, out, of_w = at
-    for part in numba.prange(parts):
-        start, stop = _share(part, parts, rows)
-        backward(start, stop, width, head_rows, table, logits, out, of_w)
+_FORWARD, _BACKWARD = Kernel(_Job, _forward), Kernel(_Job, _backward)

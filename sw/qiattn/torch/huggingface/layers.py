@@ -1,0 +1,103 @@
+"""Finds each attention module's settings, and runs its calls with them."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from qiattn.backends import Backend, open_backend
+from qiattn.config import Config, check_config, head_configs
+from qiattn.errors import InputError
+from qiattn.plan import Plan
+from qiattn.torch.attention.call import Attended, Call
+from qiattn.torch.attention.seam import attend
+from qiattn.torch.kernels.heads import Heads
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
+class QiAttention:
+    """A model's attention under QI-Attn: called with a module's name, and that module's call.
+
+    Args:
+        model: refused if ``config`` is a plan for another model.
+        config: the operator's settings, or a plan.
+        backend: as :func:`qiattn.torch.enable` takes it. None is the same as ``"torch"``.
+    """
+
+    def __init__(
+        self, model: "PreTrainedModel", config: Config | Plan, backend: str | Backend | None = None
+    ) -> None:
+        check_setting(model, config)
+        layers = config.layers if isinstance(config, Plan) else {}
+        self._by_layer = {name: Heads(configs) for name, configs in layers.items()}
+        self._shared = Heads(config) if isinstance(config, Config) else None
+        self._owns_backend = not isinstance(backend, Backend | None) and backend != "torch"
+        self._backend = backend if isinstance(backend, Backend) else None
+        if self._owns_backend:
+            self._backend = open_backend(backend)  # type: ignore[arg-type]
+
+    def __call__(self, name: str, call: Call) -> Attended:
+        return attend(call, self.heads(name, call), self._backend)
+
+    def heads(self, name: str, call: Call) -> Heads:
+        """The settings of the attention module of this name."""
+        if self._shared is not None:
+            return self._shared
+        if name not in self._by_layer:
+            raise InputError(f"the plan has no settings for the attention module {name}")
+        heads = self._by_layer[name]
+        if len(heads.config) != call.query.shape[-3]:  # type: ignore[arg-type]
+            head_configs(heads.config, call.query.shape)  # which says so
+        return heads
+
+    def close(self) -> None:
+        """Close the backend, if it was opened here."""
+        if self._owns_backend and self._backend is not None:
+            self._backend.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy opens a backend of its own, so only the way to open it is kept."""
+        if self._backend is None:
+            return vars(self)
+        if self._backend.recipe is None:
+            raise InputError(
+                f"this model cannot be copied or pickled while it holds a live "
+                f"{type(self._backend).__name__}: call qiattn.torch.disable on it first"
+            )
+        return vars(self) | {"_backend": self._backend.recipe, "_owns_backend": True}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if state["_backend"] is not None:
+            name, options = state["_backend"]
+            self._backend = open_backend(name, **options)
+
+
+def check_setting(model: "PreTrainedModel", config: Config | Plan) -> None:
+    """Refuse anything but a configuration, or a plan for this model."""
+    if not isinstance(config, Plan):
+        check_config(config)
+    elif config.fingerprint != fingerprint(model, config.layers):
+        raise InputError(
+            f"the plan was made for {config.model}, and this model's attention weights differ: "
+            "run qiattn calibrate on this one"
+        )
+
+
+def fingerprint(model: "PreTrainedModel", names: Iterable[str]) -> str:
+    """Of the signs of some of these modules' weights, which a change of type leaves alone."""
+    modules, digest = dict(named_modules(model)), hashlib.sha256()
+    for name in sorted(modules.keys() & set(names)):
+        for matrix in modules[name].parameters():
+            if matrix.ndim == 2:
+                digest.update(matrix.detach()[:8].signbit().cpu().numpy().tobytes())
+    return digest.hexdigest()[:32]
+
+
+def named_modules(model: "PreTrainedModel") -> Iterator[tuple[str, nn.Module]]:
+    """Without the base model's prefix, so that the names are the same under any head."""
+    for name, module in model.named_modules():
+        yield name.removeprefix(f"{model.base_model_prefix}."), module

@@ -1,0 +1,1 @@
+"""The operator in floating point: fused kernels, and the torch operators that hold them."""

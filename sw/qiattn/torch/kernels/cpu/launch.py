@@ -1,0 +1,163 @@
+"""Compiles the CPU's kernels, keeps them on disk, and runs them on torch's number of threads.
+
+A kernel is a C function of ``(phase, part, parts, job)``. ``job`` is the address of a record of
+numbers, most of them the addresses of tensors. One launcher runs every kernel through its address,
+so Numba compiles each once, and not again inside a parallel loop.
+"""
+
+import ctypes
+import hashlib
+import struct
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba.core.caching import FunctionCache
+from numba.extending import intrinsic
+
+from qiattn import logits
+from qiattn.progress import notice
+
+#: Sums may be reordered, which lets them be vectorised. NaN and infinity keep their meaning.
+OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
+#: For the functions that kernels call.
+inlined = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
+
+_SIGNATURE = "void(int64, int64, int64, int64)"
+_CALL_FROM_PYTHON = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3, ctypes.c_char_p)
+# One of Numba's thread pools aborts the process if two callers use it at once.
+_pool = threading.Lock()
+
+
+class Kernel:
+    """A function that is compiled on first use.
+
+    Args:
+        job_type: a named tuple of ``int`` and ``float`` fields, which :func:`job_at` reads.
+        function: does part ``part`` of ``parts`` of one phase of the job.
+    """
+
+    def __init__(self, job_type: Any, function: Callable[[int, int, int, int], None]) -> None:
+        self._function = function
+        kinds = job_type.__annotations__.values()
+        self._pack = struct.Struct("".join("d" if kind is float else "q" for kind in kinds)).pack
+
+    def run(self, job: tuple[Any, ...], parts: int = 1, phases: int = 1) -> None:
+        """Run the phases in turn. All parts of a phase finish before the next phase starts."""
+        record = self._pack(*job)
+        if parts > 1 and _pool.acquire(blocking=False):
+            threads = torch.get_num_threads()
+            try:
+                _launcher()(self._compiled.address, phases, parts, np.frombuffer(record, np.uint8))
+            finally:
+                _pool.release()
+                # Numba sets OpenMP's thread count when its pool starts, and torch may share that.
+                if torch.get_num_threads() != threads:
+                    torch.set_num_threads(threads)
+        elif parts == phases == 1:
+            self._call(0, 0, 1, record)
+        else:
+            for phase in range(phases):
+                for part in range(parts):
+                    self._call(phase, part, parts, record)
+
+    @cached_property
+    def _compiled(self) -> Any:
+        return _cached(self._function, partial(numba.cfunc, _SIGNATURE, **OPTIONS))
+
+    @cached_property
+    def _call(self) -> Any:
+        return _CALL_FROM_PYTHON(self._compiled.address)
+
+
+def parts_for(work: int, least_per_thread: int) -> int:
+    """How many threads should share this much work. Waking one costs a few microseconds."""
+    if work < 2 * least_per_thread:
+        return 1
+    return int(
+        min(work // least_per_thread, torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+    )
+
+
+@inlined
+def share(part: int, parts: int, items: int) -> tuple[int, int]:
+    """The first item of a part, and the one after its last."""
+    return items * part // parts, items * (part + 1) // parts
+
+
+@intrinsic
+def job_at(_context: Any, job_type: Any, address: Any) -> Any:
+    """The named tuple that :meth:`Kernel.run` put at this address."""
+    kinds = job_type.instance_class.__annotations__.values()
+    fields = [numba.float64 if kind is float else numba.int64 for kind in kinds]
+    job = numba.types.BaseTuple.from_types(fields, job_type.instance_class)
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.load(
+            builder.inttoptr(arguments[1], context.get_value_type(job).as_pointer())
+        )
+
+    return job(job_type, address), generate
+
+
+@intrinsic
+def pointer_to(_context: Any, address: Any, kind: Any) -> Any:
+    """An address as a pointer to numbers of this numpy type, which can be indexed."""
+    pointer = numba.types.CPointer(kind.dtype)
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(pointer))
+
+    return pointer(numba.int64, kind), generate
+
+
+@intrinsic
+def _call_at(_context: Any, _address: Any, _phase: Any, _part: Any, _parts: Any, _job: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        function = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 4)
+        builder.call(builder.inttoptr(arguments[0], function.as_pointer()), arguments[1:])
+
+    return numba.void(*[numba.int64] * 5), generate
+
+
+def _in_parts(kernel: int, phases: int, parts: int, record: Any) -> None:
+    job = record.ctypes.data
+    for phase in range(phases):
+        for part in numba.prange(parts):
+            _call_at(kernel, phase, part, parts, job)
+
+
+@cache
+def _launcher() -> Any:
+    record = numba.types.Array(numba.uint8, 1, "C", readonly=True)
+    signature = numba.void(numba.int64, numba.int64, numba.int64, record)
+    return _cached(_in_parts, partial(numba.njit, signature, nogil=True, parallel=True))
+
+
+def _cached(function: Callable[..., None], compiler: Callable[..., Any]) -> Any:
+    """Compile through Numba's cache on disk, if there is anywhere to keep it."""
+    # Numba notices changes to the function's own file only. It names the cache's files after the
+    # function, so this name brings in all the others.
+    function.__qualname__ = f"{function.__name__}_{_sources_digest()}"
+    with notice("Preparing a CPU kernel: some seconds, the first time"):
+        # A damaged file raises whatever unpickling it raises, and a missing folder RuntimeError.
+        with suppress(Exception):
+            return compiler(cache=True)(function)
+        with suppress(Exception):
+            FunctionCache(function).flush()
+            return compiler(cache=True)(function)
+        return compiler(cache=False)(function)
+
+
+@cache
+def _sources_digest() -> str:
+    kernels = Path(__file__).parents[1]
+    sources = [*sorted(kernels.glob("cpu/*.py")), kernels / "closed_form.py", Path(logits.__file__)]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
