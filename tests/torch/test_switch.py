@@ -336,7 +336,7 @@ def test_attention_sinks_are_refused(ids):
 
 @pytest.mark.parametrize("kind", ["bloom", "mamba"])
 def test_a_model_outside_the_attention_interface_is_refused(kind):
-    with pytest.raises(InputError, match="ForCausalLM,? does not use transformers' attention"):
+    with pytest.raises(InputError, match=r"ForCausalLM,? does not use transformers' attention"):
         enable(build(kind))
 
 
