@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from other_device import Remote, other_device
 
 import qiattn
 from qiattn import Config, InputError, tile
@@ -38,6 +39,35 @@ def test_a_tensor_takes_settings_for_each_head():
     probs = offload.offloaded_softmax(logits, configs, backend)
     assert probs.dtype == torch.float32
     np.testing.assert_array_equal(probs, backend.run(logits.numpy(), configs))
+
+
+def test_a_gpu_makes_one_copy_each_way_through_pinned_memory(monkeypatch):
+    logits = torch.randn(2, 4, 1, 20, generator=torch.Generator().manual_seed(0)).bfloat16()
+    backend, pinned, copies = qiattn.open_backend("model"), [], []
+    expected = offload.offloaded_softmax(logits, Config(), backend)
+
+    class Copies(torch.overrides.TorchFunctionMode):
+        """Stands in for pinned memory, and notes each copy between the two devices."""
+
+        def __torch_function__(self, function, _types, args=(), kwargs=None):
+            kwargs = dict(kwargs or {})
+            if function is torch.Tensor.pin_memory or kwargs.pop("pin_memory", False):
+                make = torch.clone if function is torch.Tensor.pin_memory else function
+                pinned.append(make(*args, **kwargs))
+                return pinned[-1]
+            result = function(*args, **kwargs)
+            sides = {each.is_cpu: each for each in (*args, result) if torch.is_tensor(each)}
+            if len(sides) == 2:
+                is_pinned = any(sides[True] is each for each in pinned)
+                copies.append((result.is_cpu, is_pinned, kwargs.get("non_blocking", False)))
+            return result
+
+    monkeypatch.setattr(Remote, "is_cuda", True)
+    with other_device(), Copies():
+        probs = offload.offloaded_softmax(Remote(logits), Config(), backend)
+    # To the CPU, pinned, and without waiting: the backend must not read logits that are on the way.
+    assert copies == [(True, True, False), (False, True, True)]
+    torch.testing.assert_close(probs.held, expected, rtol=0, atol=0)
 
 
 def test_all_heads_go_in_one_exchange_and_equal_neighbours_share_a_tile():

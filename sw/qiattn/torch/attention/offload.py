@@ -53,8 +53,25 @@ def _centred(logits: Tensor) -> Tensor:
 
 
 def _through(logits: Tensor, config: Config | Sequence[Config], backend: Backend) -> Tensor:
-    probs = backend.run(to_binary16(logits).numpy(force=True), config)
+    half = to_binary16(logits)
+    if half.is_cuda:
+        return _through_pinned_memory(half, config, backend).to(logits.dtype)
+    probs = backend.run(half.numpy(force=True), config)
     return torch.from_numpy(probs).to(logits.device).to(logits.dtype)
+
+
+def _through_pinned_memory(
+    half: Tensor, config: Config | Sequence[Config], backend: Backend
+) -> Tensor:
+    """One copy from the GPU and one back, through page-locked buffers that it reaches directly.
+
+    Each call takes its own buffers, so threads share none. That is cheap, because torch caches
+    pinned memory. It does not hand a buffer out again until a copy from it has finished.
+    """
+    logits = torch.empty(half.shape, dtype=half.dtype, device="cpu", pin_memory=True)
+    logits.copy_(half)  # this waits for the GPU, as it must: the backend reads the buffer next
+    probs = torch.from_numpy(backend.run(logits.numpy(), config))
+    return probs.pin_memory().to(half.device, non_blocking=True)
 
 
 class _Offload(torch.autograd.Function):
