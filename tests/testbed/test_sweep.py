@@ -190,3 +190,38 @@ def test_a_sweep_that_succeeds_prints_no_warning(tiny_language_model, tmp_path):
     command = [sys.executable, "-m", "qiattn", "sweep", "threshold", tiny_language_model, *axes]
     done = run(*command, cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+ONE_POINT = ["--set=context=32", "--set=weight=0.1", "--set=threshold=0.3"]
+
+
+def test_the_type_reaches_the_worker_and_may_not_change(tiny_language_model, in_process):
+    half, full = (
+        invoke("sweep", "threshold", tiny_language_model, *ONE_POINT, *options, "--json")
+        for options in (["--dtype=bfloat16", "-o", "run"], [])
+    )
+    assert (half["dtype"], full["dtype"]) == ("bfloat16", "float32")
+    assert half["points"][0]["softmax_perplexity"] != full["points"][0]["softmax_perplexity"]
+    assert "on cpu in bfloat16" in sections(stored())[0].text
+    assert "differs in its dtype" in sweep("threshold", tiny_language_model, *ONE_POINT, code=1)
+    assert "uses no model" in sweep(*SMALL, "--dtype=float16", code=1)
+
+
+def test_each_point_names_its_gpu(tiny_language_model, in_process, monkeypatch):
+    monkeypatch.setattr("qiattn.torch.devices.gpu_name", lambda _: "RTX 3080")
+    assert "(RTX 3080) in float32" in sweep("threshold", tiny_language_model, *ONE_POINT)
+
+
+def test_a_sweep_that_records_no_device_resumes_on_the_cpu(in_process):
+    sweep(*SMALL)
+    old = stored()
+    del old.settings["device"], old.settings["dtype"]
+    old.save()
+    Path("run/samples.jsonl").write_text(json.dumps(first_sample()) + "\n")
+    found = sweep(*SMALL, "--json")
+    assert (found["device"], found["dtype"], len(found["points"])) == ("cpu", "float32", 4)
+
+
+def test_timed_points_do_not_share_a_gpu():
+    assert "would share cuda" in sweep("negative", "m", "--device=cuda", "--workers=2", code=1)
+    assert not Path("run").exists()

@@ -14,8 +14,10 @@ from qiattn.backends import opened_backend
 from qiattn.cli.options import (
     Number,
     backend_option,
+    describe_placement,
     describe_setting,
     json_option,
+    placement_options,
     run_folder_option,
     setting_options,
     those_given,
@@ -23,6 +25,7 @@ from qiattn.cli.options import (
 from qiattn.cli.recording import recording
 from qiattn.config import Config
 from qiattn.errors import InputError
+from qiattn.placement import Placement
 from qiattn.plan import Plan
 from qiattn.progress import LOADING, notice, progress
 
@@ -84,6 +87,7 @@ def _run_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.command()
 @click.argument("model")
 @backend_option
+@placement_options
 @click.option("--prompt-tokens", type=int, help="In place of the workload's.")
 @click.option("--new-tokens", type=int, help="In place of the workload's.")
 @click.option("--batch", type=int, help="In place of the workload's.")
@@ -93,6 +97,7 @@ def _run_options(command: Callable[..., None]) -> Callable[..., None]:
 def bench(
     model: str,
     backend: str,
+    placement: Placement,
     warm_up: int,
     workload: "Workload",
     requests: int | None,
@@ -102,26 +107,38 @@ def bench(
     config: Config | Plan,
     **sizes: Any,
 ) -> None:
-    """Time MODEL with QI-Attn beside softmax, on 100 requests by default."""
+    """Time MODEL with QI-Attn beside softmax, on 100 requests by default.
+
+    MODEL is a Hugging Face name or a folder. Or it is tinyllama, phi-3-mini or llama-2-7b, which
+    are made with random weights and need no download.
+    """
     with notice(LOADING):
         from qiattn.runs.store import Run
         from qiattn.testbed.bench import Bench
+        from qiattn.testbed.random_model import RandomModel, is_preset
         from qiattn.torch.huggingface.language_model import LanguageModel
 
     workload = attrs.evolve(workload, **those_given(sizes))
+    is_random = is_preset(model)
+    subject = describe_placement(placement) | {"random_weights": is_random}
     with opened_backend(backend) as opened:
-        timed = Bench(LanguageModel(model), config, opened)
+        loaded = (
+            RandomModel(model, placement, workload)
+            if is_random
+            else LanguageModel(model, placement)
+        )
+        timed = Bench(loaded, config, opened)
         with notice("Warming up"):
             laid_out = timed.requests(workload, arrivals, requests, warm_up)
-        settings: dict[str, Any] = {"model": model, "backend": backend.partition("://")[0]}
-        settings |= describe_setting(config)
+        settings: dict[str, Any] = {"model": loaded.name, "backend": backend.partition("://")[0]}
+        settings |= subject | describe_setting(config)
         settings |= {"workload": attrs.asdict(workload), "arrivals": attrs.asdict(arrivals)}
         basis: Any = "simulator" if opened and opened.simulated else "measured"
         with recording(Run.create(folder, "bench", basis, settings)) as run:
             pairs = timed.run(workload, laid_out)
             for pair in progress(pairs, total=len(laid_out), unit="request"):
                 run.add(pair)
-    _show(run, as_json)
+    _show(run, as_json, **subject)
 
 
 @click.command()
@@ -179,15 +196,14 @@ def project(
     _show(run, as_json)
 
 
-def _show(run: "Run", as_json: bool) -> None:
+def _show(run: "Run", as_json: bool, **also_in_json: Any) -> None:
     from qiattn.testbed.summary import summarise
     from qiattn.testbed.terminal import describe
 
     summary = summarise(run.samples(), run.settings["workload"]["limit_ms"])
     if as_json:
         details = {name: value for name, value in run.details.items() if name != "timeline"}
-        click.echo(
-            json.dumps({"run": str(run.folder), "basis": run.basis} | summary.as_json() | details)
-        )
+        heading = {"run": str(run.folder), "basis": run.basis} | also_in_json
+        click.echo(json.dumps(heading | summary.as_json() | details))
     else:
         click.echo(f"{describe(run, summary)}\nSaved in {run.folder}; see it with qiattn report")

@@ -10,11 +10,14 @@ import click
 from qiattn.backends import Backend, opened_backend
 from qiattn.cli.options import (
     backend_option,
+    describe_placement,
     describe_setting,
     json_option,
+    placement_options,
     setting_options,
 )
 from qiattn.config import Config
+from qiattn.placement import Placement, in_words
 from qiattn.plan import Plan
 from qiattn.progress import LOADING, notice, progress
 
@@ -25,6 +28,7 @@ from qiattn.progress import LOADING, notice, progress
 @backend_option
 @click.option("--lanes", type=int, help="Logits a cycle, for the model and rtl backends.")
 @click.option("--max-new-tokens", type=click.IntRange(min=1), default=32, help="Most tokens added.")
+@placement_options
 @setting_options
 @json_option
 def generate(
@@ -33,20 +37,23 @@ def generate(
     backend: str,
     lanes: int | None,
     max_new_tokens: int,
+    placement: Placement,
     config: Config | Plan,
     as_json: bool,
 ) -> None:
     """Continue PROMPT greedily with MODEL, a Hugging Face name or a folder."""
     with opened_backend(backend, lanes) as opened:
-        outcome = _continue(model, prompt, max_new_tokens, config, opened or backend)
+        outcome = _continue(model, placement, prompt, max_new_tokens, config, opened or backend)
         counters = attrs.asdict(opened.counters()) if opened else None
 
+    where = describe_placement(placement)
     if as_json:
-        request = {"model": model, "backend": backend, **describe_setting(config)}
+        request = {"model": model, "backend": backend, **where, **describe_setting(config)}
         click.echo(json.dumps({**request, "prompt": prompt, **outcome, "counters": counters}))
         return
     click.echo(prompt + outcome["continuation"])
     summary = f"{outcome['new_tokens']} tokens in {outcome['seconds']:.1f} s (measured)"
+    summary += f" on {in_words(**where)}"
     if counters:
         summary += f", {counters['rows']:,} attention rows on the {backend} backend"
     if counters and counters["cycles"]:
@@ -56,13 +63,18 @@ def generate(
 
 
 def _continue(
-    name: str, prompt: str, max_new_tokens: int, config: Config | Plan, backend: str | Backend
+    name: str,
+    placement: Placement,
+    prompt: str,
+    max_new_tokens: int,
+    config: Config | Plan,
+    backend: str | Backend,
 ) -> dict[str, Any]:
     with notice(LOADING):
         from qiattn.torch.huggingface.language_model import LanguageModel
         from qiattn.torch.huggingface.switch import enabled
 
-    language_model = LanguageModel(name)
+    language_model = LanguageModel(name, placement)
     with (
         enabled(language_model.model, config, backend),
         progress(total=max_new_tokens, unit="token") as bar,

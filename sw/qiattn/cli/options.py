@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import math
+import sys
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
@@ -10,7 +11,8 @@ import attrs
 import click
 
 from qiattn.config import ORACLES, ORDERS, Config
-from qiattn.errors import InputError
+from qiattn.errors import InputError, first_line
+from qiattn.placement import DEFAULT_PLACEMENT, DTYPES, Placement
 from qiattn.plan import Plan
 
 _BY_DEFAULT = click.core.ParameterSource.DEFAULT
@@ -73,6 +75,38 @@ def setting_options(command: Callable[..., None]) -> Callable[..., None]:
         option = click.option(f"--{field.name}", type=kind, default=field.default, help=text)
         decorated = option(decorated)
     return decorated
+
+
+def placement_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add ``--device`` and ``--dtype``, and pass them on as one ``placement``."""
+    default = DEFAULT_PLACEMENT
+
+    @click.option("--device", default=default.device, help="For the model: cpu, cuda or cuda:N.")
+    @click.option(
+        "--dtype",
+        type=click.Choice(DTYPES, case_sensitive=False),
+        default=default.dtype,
+        help="The type of the model's weights and activations.",
+    )
+    @wraps(command)
+    def with_placement(device: str, dtype: str, **options: Any) -> None:
+        try:
+            command(placement=Placement(device, dtype), **options)
+        except RuntimeError as error:
+            torch = sys.modules.get("torch")  # not every command has imported it
+            if torch and isinstance(error, torch.cuda.OutOfMemoryError):
+                reason = first_line(error)
+                raise InputError(f"{device} has too little memory in {dtype}: {reason}") from error
+            raise
+
+    return with_placement
+
+
+def describe_placement(placement: Placement) -> dict[str, Any]:
+    """The part of a JSON result that says where on this machine the model ran."""
+    from qiattn.torch.devices import checked_device, gpu_name
+
+    return attrs.asdict(placement) | {"gpu": gpu_name(checked_device(placement.device))}
 
 
 def describe_setting(config: Config | Plan) -> dict[str, Any]:

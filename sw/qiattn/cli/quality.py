@@ -11,13 +11,16 @@ from qiattn.cli.options import (
     FILE,
     Number,
     backend_option,
+    describe_placement,
     describe_setting,
     json_option,
+    placement_options,
     setting_options,
 )
 from qiattn.config import Config
 from qiattn.errors import QiattnError
 from qiattn.files import check_writable
+from qiattn.placement import Placement, in_words
 from qiattn.plan import Plan
 from qiattn.progress import LOADING, notice, progress
 
@@ -37,6 +40,7 @@ _context_option = click.option(
 @_context_option
 @click.option("--windows", type=click.IntRange(min=2), default=32, help="The most to score.")
 @backend_option
+@placement_options
 @setting_options
 @click.option(
     "--limit", type=Number(min=-100), default=2.0, help="Fail if perplexity rises by more percent."
@@ -49,6 +53,7 @@ def evaluate(
     context: int | None,
     windows: int,
     backend: str,
+    placement: Placement,
     config: Config | Plan,
     limit: float,
     picture: Path,
@@ -61,10 +66,11 @@ def evaluate(
         from qiattn.quality.windows import cut_windows, read_corpus
         from qiattn.torch.huggingface.language_model import LanguageModel
 
+    where = describe_placement(placement)
     corpus = read_corpus(text)
     check_writable(picture)
     with opened_backend(backend) as opened:
-        loaded = LanguageModel(model)
+        loaded = LanguageModel(model, placement)
         context = context or _default_context(loaded.context)
         ids = cut_windows(loaded, corpus, context, windows, least=2)
         with progress(total=2 * len(ids), unit="window") as bar:
@@ -73,12 +79,14 @@ def evaluate(
     save_heat_maps(found, f"{model}: perplexity {result}", picture)
     passed = 100 * result.change <= limit
     if as_json:
-        request = {"model": model, "backend": backend, "context": context}
+        request = {"model": model, "backend": backend, "context": context} | where
         outcome = {"amplified": found.amplified, "moved": found.moved, "passed": passed}
         click.echo(json.dumps(request | describe_setting(config) | attrs.asdict(result) | outcome))
     else:
         shares = [share for layer in found.amplified for share in layer]
-        click.echo(f"Measured on {result.windows} windows of {context} tokens")
+        click.echo(
+            f"Measured on {result.windows} windows of {context} tokens, on {in_words(**where)}"
+        )
         click.echo(
             f"  softmax  {result.baseline:8.3f}\n  QI-Attn  {result.perplexity:8.3f}  {result}"
         )
@@ -96,6 +104,7 @@ def evaluate(
     type=click.IntRange(min=8),
     help="The most to use; a quarter are held out.  [default: those of 32K tokens]",
 )
+@placement_options
 @click.option("-o", "--output", type=FILE, default="plan.json", help="Where the plan goes.")
 @click.option("--force", is_flag=True, help="Replace the output if it exists.")
 @json_option
@@ -104,6 +113,7 @@ def calibrate(
     text: Path,
     context: int | None,
     windows: int | None,
+    placement: Placement,
     output: Path,
     force: bool,
     as_json: bool,
@@ -117,9 +127,10 @@ def calibrate(
         from qiattn.quality.windows import cut_windows, read_corpus
         from qiattn.torch.huggingface.language_model import LanguageModel
 
+    where = describe_placement(placement)
     corpus = read_corpus(text)
     check_writable(output)
-    loaded = LanguageModel(model)
+    loaded = LanguageModel(model, placement)
     context, least = context or _default_context(loaded.context), 2 * learning.HELD_OUT
     most = windows or max(learning.TOKENS // context, least)
     ids = cut_windows(loaded, corpus, context, most, least)
@@ -129,8 +140,9 @@ def calibrate(
         plan.save(output)
     if as_json:
         written = {"plan": str(output) if helps else None, "context": context}
-        click.echo(json.dumps(written | attrs.asdict(check)))
+        click.echo(json.dumps(written | where | attrs.asdict(check)))
     elif helps:
+        click.echo(f"Calibrated on {in_words(**where)}")
         click.echo(f"Perplexity, measured on {check.windows} held-out windows: {check}")
         click.echo(f"Wrote {output}. Use it with --plan, or qiattn.Plan.load")
     if not helps:

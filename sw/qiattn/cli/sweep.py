@@ -5,10 +5,12 @@ import json
 from pathlib import Path
 from typing import Any
 
+import attrs
 import click
 
-from qiattn.cli.options import FOLDER, backend_option, json_option
+from qiattn.cli.options import FOLDER, backend_option, json_option, placement_options
 from qiattn.errors import InputError
+from qiattn.placement import DEFAULT_PLACEMENT, Placement
 from qiattn.texts import STORY
 
 _MAX_WORKERS, _MAX_TIMEOUT_S = 256, 1_000_000
@@ -19,6 +21,7 @@ _MAX_WORKERS, _MAX_TIMEOUT_S = 256, 1_000_000
 @click.argument("model", required=False)
 @click.option("--text", type=Path, help="For perplexity.  [default: a story of 250 words]")
 @backend_option
+@placement_options
 @click.option("--set", "changes", multiple=True, metavar="AXIS=A,B", help="In place of an axis.")
 @click.option(
     "--workers",
@@ -41,6 +44,7 @@ def sweep(
     model: str | None,
     text: Path | None,
     backend: str,
+    placement: Placement,
     changes: tuple[str, ...],
     workers: int | None,
     dask: str | None,
@@ -63,17 +67,27 @@ def sweep(
     study = load_study(name, has_text=text is not None).changed(changes)
     if model and not study.needs_model:
         raise InputError(f"{study.name} uses no model: leave out {model}")
+    if placement != DEFAULT_PLACEMENT and not study.needs_model:
+        raise InputError(f"{study.name} uses no model: leave out --device and --dtype")
     if text and "quality" not in study.measure:
         raise InputError(f"{study.name} measures no perplexity: leave out --text")
     model = (model or default_model(study)) if study.needs_model else None
     corpus, described = _corpus(text) if "quality" in study.measure else ("", None)
     settings = {"study": study.name, "measure": study.measure, "grids": study.grids}
     settings |= {"model": model or "", "backend": backend.partition("://")[0]}
+    settings |= attrs.asdict(placement)
     # Times from two places do not belong in one table; the other results are the same anywhere.
     where = ("a Dask cluster" if dask else "this machine") if study.timed else "the host"
     if model and Path(model).is_dir():
         model = str(Path(model).resolve())  # a cluster's workers have their own working folder
-    job = Job(measure=study.measure, model=model, backend=backend, text=corpus, timeout_s=timeout)
+    job = Job(
+        measure=study.measure,
+        model=model,
+        placement=placement,
+        backend=backend,
+        text=corpus,
+        timeout_s=timeout,
+    )
     folder = output or new_folder("sweep")
     opened = dask_workers(dask, workers, study.timed) if dask else local_workers(workers or 1)
     try:
@@ -84,8 +98,8 @@ def sweep(
         raise
     if as_json:
         points = run.samples().sort_values("point").to_dict("records")
-        found = {"run": str(folder), "study": study.name, "basis": run.basis, "points": points}
-        click.echo(json.dumps(found))
+        found = {"run": str(folder), "study": study.name, "basis": run.basis}
+        click.echo(json.dumps(found | attrs.asdict(placement) | {"points": points}))
     else:
         click.echo(conclude(run, as_json))
 

@@ -6,7 +6,7 @@ the output is linear in the weight. Each head takes its best, and Adam then fits
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from torch import Tensor
 from qiattn.config import Config, Oracle, Order
 from qiattn.plan import Plan
 from qiattn.quality.evaluate import Comparison, Progress, score
+from qiattn.quality.loss_scale import LossScale
 from qiattn.quality.windows import batches, losses
 from qiattn.torch.attention.blocks import in_blocks
 from qiattn.torch.attention.softmax import qi_softmax, qi_softmax_with_weights
@@ -94,10 +95,17 @@ def fit(
     optimiser = torch.optim.Adam([each.requires_grad_() for each in parameters], rate)
     steps = batches(windows)
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, len(steps))
+    loss_scale = LossScale(model.dtype)
+
+    def backward(batch: Tensor, scale: float) -> Sequence[Tensor]:
+        loss = losses(model, batch).mean() * scale
+        return torch.autograd.grad(loss, parameters, materialize_grads=True)
+
     with _learning(model, softmax):
         for batch in steps:
-            optimiser.zero_grad()
-            losses(model, batch).mean().backward()
+            gradients = loss_scale.unscaled(partial(backward, batch))
+            for each, gradient in zip(parameters, gradients, strict=True):
+                each.grad = gradient
             optimiser.step()
             schedule.step()
             for each in parameters:
@@ -112,14 +120,16 @@ def _survey(
     # By candidate and head: the loss's slope in the weight, and its rows' squares for a curvature.
     slopes: dict[str, Any] = defaultdict(int)
     curvatures: dict[str, Any] = defaultdict(lambda: 1e-12)
+    # The latest backward pass's slopes by row, each with its layer. They are added to the totals
+    # only once that pass is known not to have overflowed.
+    noted: list[tuple[str, Tensor]] = []
+    loss_scale = LossScale(model.dtype)
 
     def note(layer: str, logits: Tensor, gradient: Tensor) -> None:
         plain, *tried = (
             qi_softmax(logits, config).mul_(gradient).sum(-1) for config in (_SOFTMAX, *_CANDIDATES)
         )
-        by_row = (torch.stack(tried) - plain).float()
-        slopes[layer] += by_row.sum((1, 3))
-        curvatures[layer] += by_row.square().sum((1, 3))
+        noted.append((layer, (torch.stack(tried) - plain).float()))
 
     def softmax(layer: str, logits: Tensor) -> Tensor:
         probs = qi_softmax(logits.requires_grad_(), _SOFTMAX)
@@ -127,9 +137,17 @@ def _survey(
         slopes.setdefault(layer, 0)  # keeps the layers in the model's order
         return probs
 
+    def backward(batch: Tensor, scale: float) -> Sequence[Tensor]:
+        noted.clear()
+        (losses(model, batch).sum() * batch.shape[1] * scale).backward()
+        return [by_row for _, by_row in noted]
+
     with _learning(model, softmax):
         for batch in steps:
-            (losses(model, batch).sum() * batch.shape[1]).backward()
+            unscaled = loss_scale.unscaled(partial(backward, batch))
+            for (layer, _), by_row in zip(noted, unscaled, strict=True):
+                slopes[layer] += by_row.sum((1, 3))
+                curvatures[layer] += by_row.square().sum((1, 3))
             progress(len(batch))
 
     choices, newton = {}, {}

@@ -11,6 +11,7 @@ from torch.nn.functional import cross_entropy
 
 from qiattn.errors import InputError
 from qiattn.files import read_text
+from qiattn.quality.loss_scale import not_finite
 from qiattn.texts import thinned
 from qiattn.torch.huggingface.language_model import LanguageModel
 
@@ -61,4 +62,7 @@ def losses(model: Any, batch: Tensor) -> Tensor:
     # Rolling the labels, and not slicing the logits, saves a copy of the largest tensor.
     parts = (each.flatten(0, 1).split(_LOSS_TOKENS) for each in (logits, batch.roll(-1, 1)))
     each = torch.cat(list(map(partial(cross_entropy, reduction="none"), *parts)))
-    return each.view(batch.shape)[:, :-1].mean(1)
+    means = each.view(batch.shape)[:, :-1].mean(1)
+    if not means.isfinite().all():
+        raise not_finite("losses", model.dtype)
+    return means

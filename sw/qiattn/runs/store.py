@@ -18,10 +18,13 @@ import pandas as pd
 from qiattn.diagnostics.machine import describe_host
 from qiattn.errors import InputError
 from qiattn.files import check_writable, read_text, write_text
+from qiattn.placement import DEFAULT_PLACEMENT
 
 FORMAT, VERSION = "qiattn-run", 1
 DESCRIPTION, SAMPLES = "run.json", "samples.jsonl"
 _MAX_BYTES, _PART_BYTES = 1 << 30, 1 << 21
+# Settings that the first release did not store, and the values that its runs had.
+_ADDED_SETTINGS = attrs.asdict(DEFAULT_PLACEMENT)
 
 Kind = Literal["bench", "projection", "sweep", "qvit", "norms"]
 #: How the times came about. "simulator" marks the wall time of one, which is not hardware's.
@@ -68,6 +71,10 @@ class Run:
             return cls(folder=folder, **stored)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise InputError(f"{folder} is not a usable run: {error}") from error
+
+    def setting(self, name: str) -> Any:
+        """One of ``settings``, or what a run from before that setting had, or else None."""
+        return self.settings.get(name, _ADDED_SETTINGS.get(name))
 
     def save(self) -> None:
         """Write ``run.json`` again."""

@@ -32,10 +32,13 @@ class Shape:
     width: int
     parameters: float
 
+    def cached_numbers(self, tokens: int) -> int:
+        """How many numbers the keys and values of this many tokens are, over all layers."""
+        return 2 * self.layers * tokens * self.width * self.key_heads // self.heads
+
     def host_s(self, context: int) -> float:
         """A decode step that is bound by reading binary16 weights and the cache, once each."""
-        cache = 2 * self.layers * context * self.width * self.key_heads / self.heads
-        return 2 * (self.parameters + cache) / (1e9 * HOST_GB_S)
+        return 2 * (self.parameters + self.cached_numbers(context)) / (1e9 * HOST_GB_S)
 
 
 SHAPES = {

@@ -15,12 +15,15 @@ from qiattn.config import Config
 from qiattn.errors import InputError
 from qiattn.plan import Plan
 from qiattn.testbed.arrivals import Arrivals
+from qiattn.testbed.random_model import RandomModel
 from qiattn.testbed.samples import Sampler, Served
+from qiattn.testbed.stopwatch import stopwatch_for
 from qiattn.testbed.summary import VARIANTS
 from qiattn.testbed.trace import Request
 from qiattn.testbed.workloads import Workload
 from qiattn.texts import STORY
 from qiattn.torch.attention.call import Attended, Call
+from qiattn.torch.devices import wait_for
 from qiattn.torch.huggingface.language_model import LanguageModel, step
 from qiattn.torch.huggingface.layers import QiAttention
 from qiattn.torch.huggingface.switch import replaced
@@ -32,12 +35,15 @@ class Bench:
     """A model, and the QI-Attn to set against its own attention."""
 
     def __init__(
-        self, language_model: LanguageModel, config: Config | Plan, backend: Backend | None = None
+        self,
+        language_model: LanguageModel | RandomModel,
+        config: Config | Plan,
+        backend: Backend | None = None,
     ) -> None:
         self._attention = QiAttention(language_model.model, config, backend)
         self._loaded, self._backend = language_model, backend
-        self._story = torch.tensor(language_model.tokenizer(STORY, verbose=False).input_ids)
-        self._attention_s = 0.0
+        self._story = torch.tensor(language_model.token_ids(STORY))
+        self._stopwatch = stopwatch_for(language_model.model.device)
 
     def requests(
         self, workload: Workload, arrivals: Arrivals, count: int | None, warm_up: int = WARM_UP
@@ -66,12 +72,14 @@ class Bench:
         """Time one request. Its prompt is a stretch of a story, so that attention is realistic."""
         starts = 37 * (number + torch.arange(workload.batch))[:, None]
         prompt = self._story[(starts + torch.arange(workload.prompt_tokens)) % len(self._story)]
-        model, backend, self._attention_s = self._loaded.model, self._backend, 0.0
+        model, backend = self._loaded.model, self._backend
+        # A backend keeps its own times.
+        attention = self._attention if backend else self._timed_attention
         before = backend and backend.timings()
-        with nullcontext() if variant == "softmax" else replaced(model, self._timed_attention):
+        with nullcontext() if variant == "softmax" else replaced(model, attention):
             first_s, *between_s = generate(model, prompt, workload.new_tokens)
         if not (backend and before):
-            return Served(first_s, between_s, core_s=self._attention_s)
+            return Served(first_s, between_s, core_s=self._stopwatch.take_seconds())
         after = backend.timings()
         waiting_s = after.waiting_s - before.waiting_s
         # The server's work may overlap this machine's packing: only what was waited for counts.
@@ -82,10 +90,8 @@ class Bench:
         return Served(first_s, between_s, packing_s, link_s, queue_s, core_s)
 
     def _timed_attention(self, layer: str, call: Call) -> Attended:
-        start = perf_counter()
-        attended = self._attention(layer, call)
-        self._attention_s += perf_counter() - start
-        return attended
+        with self._stopwatch:
+            return self._attention(layer, call)
 
     def _check_fits(self, workload: Workload) -> None:
         tokens = workload.prompt_tokens + workload.new_tokens
@@ -108,10 +114,12 @@ def sized(workload: Workload, request: Request) -> Workload:
 @torch.no_grad()
 def generate(model: Any, prompt: Tensor, new_tokens: int) -> list[float]:
     """The seconds that each greedy token took. An end-of-text token does not stop it."""
-    ids, cache, times = prompt, None, []
+    ids, cache, times = prompt.to(model.device), None, []
+    wait_for(ids.device)  # earlier work must not count towards the first token
     for _ in range(new_tokens):
         start = perf_counter()
         logits, cache = step(model, ids, cache)
         ids = logits.argmax(-1)
+        wait_for(ids.device)  # as a server must, before it can send the token
         times.append(perf_counter() - start)
     return times

@@ -2,6 +2,7 @@
 
 import pandas as pd
 
+from qiattn.placement import in_words
 from qiattn.runs.store import Run
 from qiattn.testbed.intervals import Estimate
 from qiattn.testbed.summary import PERCENTILES, Summary, Variant
@@ -13,11 +14,23 @@ BASES = {
 }
 
 
+def has_random_weights(run: Run) -> bool:
+    """Whether a bench made its model, and so says nothing of a trained one's attention."""
+    return bool(run.setting("random_weights"))
+
+
+def model_label(run: Run) -> str:
+    """The model's name, wherever a run is shown."""
+    return f"{run.settings['model']}" + (" (random weights)" if has_random_weights(run) else "")
+
+
 def title(run: Run) -> str:
     """What was run."""
     settings = run.settings
     if run.kind == "bench":
-        return f"{settings['model']} on {settings['backend']}, {settings['workload']['name']}"
+        where = in_words(run.setting("device"), run.setting("dtype"), run.setting("gpu"))
+        workload = settings["workload"]["name"]
+        return f"{model_label(run)} on {settings['backend']}, {workload}, {where}"
     deployment = settings["deployment"]
     shared, link = deployment["shared_load"], deployment["link"]["name"]
     return f"{settings['model']} at {deployment['context']:,} tokens, link: {link}" + (

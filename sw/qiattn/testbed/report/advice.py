@@ -9,6 +9,7 @@ from qiattn.testbed.intervals import Estimate
 from qiattn.testbed.report.loading import BASES, NAMES, Timed
 from qiattn.testbed.report.quality import Quality, quality_of
 from qiattn.testbed.summary import Variant
+from qiattn.testbed.terminal import has_random_weights, model_label
 
 Verdict = Literal["softmax", "host", "offload", "none"]
 VERDICTS = {
@@ -91,9 +92,9 @@ def advise(runs: Sequence[Timed], known: Sequence[Quality] = ()) -> list[Advice]
         key = timed.model, timed.workload, timed.context
         groups.setdefault(key, []).append(judge(timed, quality_of(timed, known)))
     advice = []
-    for (model, workload, context), findings in groups.items():
+    for (_, workload, context), findings in groups.items():
         best, *others = sorted(findings, key=_merit, reverse=True)
-        subject = f"{model}, {workload.name}, {context:,} tokens"
+        subject = f"{model_label(best.timed.run)}, {workload.name}, {context:,} tokens"
         reasons = _reasons(best, findings)
         advice.append(Advice(subject=subject, finding=best, reasons=reasons, others=others))
     return advice
@@ -221,6 +222,8 @@ def _break_even(runs: list[Timed]) -> str:
 
 
 def _quality(finding: Finding) -> str:
+    if has_random_weights(finding.timed.run):
+        return "Unknown: a model with random weights has no quality to measure."
     if not (quality := finding.quality):
         return "Unknown: give this model's qiattn eval --json to --quality."
     limit = "within" if quality.passed else "past"

@@ -11,6 +11,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
 
 from qiattn.testbed.report.loading import BASES, NAMES, Tile, Timed
+from qiattn.testbed.terminal import has_random_weights
 
 #: The monitor's own memory, in tiles.
 WINDOW = 256
@@ -146,7 +147,8 @@ def _plot(timed: Timed) -> tuple[Figure, Any]:
     axes = figure.add_axes((0.17, 0.17, 0.79, 0.71))
     axes.grid(True)
     axes.set_axisbelow(True)
-    figure.text(0.99, 0.015, BASES[timed.run.basis], ha="right", style="italic", color="#566274")
+    label = BASES[timed.run.basis] + (", random weights" if has_random_weights(timed.run) else "")
+    figure.text(0.99, 0.015, label, ha="right", style="italic", color="#566274")
     return figure, axes
 
 

@@ -13,6 +13,7 @@ from qiattn.files import read_text
 from qiattn.testbed.assumptions import SHAPES
 from qiattn.testbed.intervals import Estimate
 from qiattn.testbed.report.loading import Timed
+from qiattn.testbed.terminal import has_random_weights
 
 _MAX_FILE_BYTES = 16 << 20
 
@@ -55,6 +56,8 @@ class Quality:
 
     def speaks_for(self, timed: Timed) -> bool:
         """A bench needs its own model and setting. A projection holds for any setting."""
+        if has_random_weights(timed.run):
+            return False
         if timed.run.kind == "bench":
             return self.model == timed.model and self.setting == _setting(timed.run.settings)
         preset = timed.model.lower()

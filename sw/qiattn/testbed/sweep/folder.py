@@ -41,7 +41,7 @@ def earlier_run(folder: Path, settings: dict[str, Any]) -> Run | None:
     if run.kind != "sweep":
         raise InputError(f"{folder} holds a {run.kind}, not a sweep: choose another --output")
     for name, value in settings.items():
-        if run.settings.get(name) != value:
+        if run.setting(name) != value:
             raise InputError(
                 f"{folder} holds a sweep that differs in its {name}: "
                 "repeat its command to resume it, or choose another --output"

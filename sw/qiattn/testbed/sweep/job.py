@@ -9,6 +9,7 @@ from dask.system import CPU_COUNT
 
 from qiattn.backends import opened_backend
 from qiattn.diagnostics.machine import describe_host
+from qiattn.placement import Placement
 from qiattn.testbed.sweep.mass import measure_mass
 from qiattn.testbed.sweep.study import Point
 
@@ -22,6 +23,7 @@ class Job:
 
     measure: list[str]
     model: str | None
+    placement: Placement
     backend: str
     text: str
     timeout_s: float
@@ -33,7 +35,7 @@ def prepare(job: Job, points: list[Point]) -> tuple[bool, dict[str, Any]]:
         if job.model:
             from qiattn.testbed.sweep import language
 
-            language.check_fits(language.load_model(job.model), job.text, points)
+            language.check_fits(language.load_model(job.model, job.placement), job.text, points)
         return bool(backend and backend.simulated), describe_host()
 
 
@@ -47,7 +49,7 @@ def measure(job: Job, point: Point, sharing: int) -> dict[str, Any]:
         _ONE_AT_A_TIME.release()
 
 
-def _results(job: Job, point: Point, sharing: int) -> dict[str, float]:
+def _results(job: Job, point: Point, sharing: int) -> dict[str, Any]:
     with opened_backend(job.backend) as backend:
         results = measure_mass(point, backend) if "mass" in job.measure else {}
         if not job.model:
@@ -55,10 +57,11 @@ def _results(job: Job, point: Point, sharing: int) -> dict[str, float]:
         import torch
 
         from qiattn.testbed.sweep import language, needle
+        from qiattn.torch.devices import gpu_name
 
         if sharing > 1:
             torch.set_num_threads(max(1, CPU_COUNT // sharing))
-        loaded = language.load_model(job.model)
+        loaded = language.load_model(job.model, job.placement)
         if "quality" in job.measure:
             results |= language.measure_quality(loaded, job.text, point, backend)
         with language.busy_host(point.get("busy", 0)):
@@ -66,4 +69,6 @@ def _results(job: Job, point: Point, sharing: int) -> dict[str, float]:
                 results |= language.measure_latency(loaded, point, backend)
             if "needle" in job.measure:
                 results |= needle.measure_needle(loaded, point, backend)
-        return results | {"threads": torch.get_num_threads()}
+        # The GPU is recorded with each point, because a cluster's workers may have different ones.
+        gpu = gpu_name(loaded.model.device)
+        return results | {"threads": torch.get_num_threads()} | ({"gpu": gpu} if gpu else {})

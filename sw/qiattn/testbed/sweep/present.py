@@ -8,6 +8,7 @@ import pandas as pd
 from matplotlib.colors import LogNorm, SymLogNorm
 
 from qiattn.config import ORDERS, Config
+from qiattn.placement import in_words
 from qiattn.runs import plots
 from qiattn.runs.sections import Section
 from qiattn.runs.store import Run
@@ -57,7 +58,9 @@ def _method(run: Run, study: Study, samples: pd.DataFrame, total: int) -> str:
     settings, notes = run.settings, []
     if study.needs_model:
         basis = BASES[run.basis].replace("this machine", settings["where"])
-        notes.append(f"{basis} ({settings['model']}, backend {settings['backend']}).")
+        gpus = ", ".join(sorted(set(samples.get("gpu", ()))))
+        where = in_words(run.setting("device"), run.setting("dtype"), gpus)
+        notes.append(f"{basis} ({settings['model']}, backend {settings['backend']}), on {where}.")
         notes.append("Brackets and whiskers hold 95% intervals.")
     else:
         by = "float64" if settings["backend"] == "torch" else f"the {settings['backend']} backend"

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from qiattn.errors import DeviceError, QiattnError, first_line
+from qiattn.errors import DeviceError, InputError, QiattnError, first_line
 from qiattn.progress import notice, progress
 from qiattn.runs.store import Run
 from qiattn.testbed.sweep.folder import earlier_run, held
@@ -43,6 +43,8 @@ def run_sweep(
         missing = [number for number in range(len(points)) if number not in done]
         if missing or not run:
             with opened_workers as workers:
+                if study.timed and job.placement.is_gpu:
+                    _check_gpus_unshared(workers, job.placement.device)
                 check: _Task = ("preparing", lambda _: partial(prepare, job, points))
                 with notice("Starting the workers"):
                     [(_, (simulated, machine))] = _finished([check], workers[:1], job.timeout_s)
@@ -58,6 +60,15 @@ def run_sweep(
                         bar.update()
         run.finish()
     return run
+
+
+def _check_gpus_unshared(workers: list[Worker], device: str) -> None:
+    """Processes take turns on a GPU, so a point's times would include other points' work."""
+    if (sharing := max(worker.sharing for worker in workers)) > 1:
+        raise InputError(
+            f"{sharing} workers on one machine would share {device}, and spoil each other's "
+            "times: leave out --workers"
+        )
 
 
 def _finished(

@@ -8,7 +8,9 @@ from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from qiattn.errors import InputError, why_unreadable
+from qiattn.placement import DEFAULT_PLACEMENT, Placement
 from qiattn.progress import notice
+from qiattn.torch.devices import checked_device, wait_for
 from qiattn.torch.huggingface.interface import cache_argument
 
 
@@ -20,14 +22,15 @@ class Continuation(NamedTuple):
 
 
 class LanguageModel:
-    """Loads a model in float32, by its name on the Hugging Face hub or from a folder."""
+    """Loads a model by its name on the Hugging Face hub or from a folder."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, placement: Placement = DEFAULT_PLACEMENT) -> None:
         self.name = name
+        device = checked_device(placement.device)
         try:
             with notice(f"Loading {name}"):
                 self.model: Any = AutoModelForCausalLM.from_pretrained(
-                    name, dtype=torch.float32, trust_remote_code=False
+                    name, dtype=getattr(torch, placement.dtype), trust_remote_code=False
                 )
                 self.tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
             # With no files, transformers makes one that has no vocabulary.
@@ -36,12 +39,17 @@ class LanguageModel:
         except (OSError, SafetensorError, ValueError) as error:
             reason = why_unreadable(name, error)
             raise InputError(f"cannot load the language model {name!r}: {reason}") from error
+        self.model.to(device)  # loading straight onto it would need the accelerate package
         #: The most tokens that the model takes, if it says.
         self.context: int | None = getattr(self.model.config, "max_position_embeddings", None)
 
+    def token_ids(self, text: str) -> list[int]:
+        """The ids of a text of any length."""
+        return list(self.tokenizer(text, verbose=False).input_ids)
+
     def encode(self, text: str, *, room: int = 0) -> torch.Tensor:
         """The ``[1, tokens]`` ids of ``text``, which must leave ``room`` in the model's context."""
-        ids: torch.Tensor = self.tokenizer(text, return_tensors="pt", verbose=False).input_ids
+        ids = torch.tensor([self.token_ids(text)], device=self.model.device)
         tokens = ids.shape[1]
         if tokens == 0:
             raise InputError("the text is empty")
@@ -58,6 +66,7 @@ class LanguageModel:
         """Continue ``prompt`` greedily, calling ``on_token`` as each token is chosen."""
 
         def report(_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            wait_for(scores.device)  # the caller may be timing each token
             on_token()
             return scores
 
