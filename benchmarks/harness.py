@@ -17,7 +17,6 @@ from time import perf_counter, sleep
 import attrs
 import click
 import numpy as np
-import torch
 from service import start
 from softmax import medians
 
@@ -125,12 +124,11 @@ def _projection_error(context: int, mb_s: float, requests: int) -> float:
 def _overhead(name: str) -> float:
     """Far below a run's noise, so it is found from the cost of each timed call."""
     loaded = LanguageModel(name)
-    bench, nothing = Bench(loaded, qiattn.Config()), torch.empty(0)
+    bench = Bench(loaded, qiattn.Config())
     bench.serve("qiattn", _WORKLOAD)
     token_s = min(bench.serve("qiattn", _WORKLOAD).between_tokens_s)
-    (call_s,) = medians(
-        [lambda: bench._timed_softmax("") and bench._timed(lambda x: x, nothing)], 10_000, 9
-    )
+    bench._attention = lambda layer, call: None
+    (call_s,) = medians([lambda: bench._timed_attention("", None)], 10_000, 9)
     share = (loaded.model.config.num_hidden_layers + 1) * call_s / token_s
     click.echo(f"Measuring adds {1e6 * call_s:.1f} us a layer: {share:.3%} of {name}'s token")
     return float(share)

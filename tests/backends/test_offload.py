@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from other_device import Remote, other_device
 
 import qiattn
+from other_device import Remote, other_device
 from qiattn import Config, InputError, tile
 from qiattn.backends.tiled import TiledBackend
 from qiattn.geometry import Geometry

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from other_device import other_device
 
+from other_device import other_device
 from qiattn import Config, InputError
 from qiattn.placement import DTYPES, Placement
 from qiattn.quality.calibrate import calibrate

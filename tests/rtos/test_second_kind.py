@@ -4,13 +4,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import second_kind
-from second_kind import LANES
 
+import second_kind
 from qiattn.rtos import layout
 from qiattn.rtos.layout import Outcome
 from qiattn_sim.rtos import build, system
 from qiattn_sim.rtos.system import Mishap, System
+from second_kind import LANES
 
 each_size = pytest.mark.parametrize(("taken", "given"), [(1, 9), (9, 2)], ids=["longer", "shorter"])
 

@@ -1,8 +1,8 @@
 """The server and the client take a reply's size from the kind of tile."""
 
 import pytest
-import second_kind
 
+import second_kind
 from qiattn import InputError
 from qiattn.kinds import Job
 

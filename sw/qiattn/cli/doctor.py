@@ -9,7 +9,7 @@ import click
 
 from qiattn.backends import open_backend
 from qiattn.cli.options import json_option
-from qiattn.errors import DeviceError, QiattnError
+from qiattn.errors import DeviceError, QiattnError, needing
 from qiattn.progress import progress
 
 REPORT_VERSION = 1
@@ -19,7 +19,10 @@ REPORT_VERSION = 1
 @click.argument("backend", default="model")
 @json_option
 def doctor(backend: str, as_json: bool) -> None:
-    """List the tools found, then test and time BACKEND. The report is safe to share."""
+    """List the tools found, then test and time BACKEND. The report is safe to share.
+
+    In place of a backend, cuda or cuda:N tests and times the GPU's kernels.
+    """
     from qiattn.diagnostics.machine import describe_machine, package_versions
 
     report: dict[str, Any] = {
@@ -50,6 +53,11 @@ def _tool_versions() -> dict[str, str | None]:
 
 
 def _examine(name: str) -> dict[str, Any]:
+    if name.lower().startswith("cuda"):
+        with needing("torch", "qiattn doctor cuda"):
+            from qiattn.cli import doctor_gpu
+        return doctor_gpu.examine(name)
+
     from qiattn.diagnostics.selftest import self_test
     from qiattn.diagnostics.speed import SHAPES, time_calls
 
@@ -79,7 +87,11 @@ def _describe(report: dict[str, Any]) -> str:
     lines = [f"{name:13}{version}" for name, version in found.items() if version]
     if absent := [name for name, version in found.items() if not version]:
         lines.append(f"{'not found':13}{', '.join(absent)}")
-    if test := report.get("self_test"):
+    if "gpu" in report:
+        from qiattn.cli import doctor_gpu
+
+        lines += doctor_gpu.describe(report)
+    elif test := report.get("self_test"):
         lines += [
             f"\nSelf-test of the {report['backend']} backend: "
             + ("passed" if test["passed"] else "FAILED"),

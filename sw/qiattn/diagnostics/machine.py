@@ -6,7 +6,10 @@ from importlib import metadata
 
 from qiattn import __version__
 
-_PACKAGES = ("numpy", "pyzmq", "pynq", "torch", "transformers", "amaranth", "cocotb", "matplotlib")
+_PACKAGES = (
+    *("numpy", "pyzmq", "pynq", "torch", "triton", "transformers"),
+    *("amaranth", "cocotb", "matplotlib"),
+)
 
 
 def describe_machine() -> dict[str, str]:

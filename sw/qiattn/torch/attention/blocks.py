@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from qiattn.torch.attention.call import Attended, Call
 from qiattn.torch.attention.mask import add_bias, always_hidden, part_of
-from qiattn.torch.kernels.operators import is_recording
+from qiattn.torch.kernels.devices import is_recording
 
 #: Turns ``[..., heads, queries, keys]`` logits into weights.
 Softmax = Callable[[Tensor], Tensor]

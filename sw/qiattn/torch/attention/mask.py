@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from qiattn.logits import MASK_GAP
+from qiattn.torch.kernels.devices import is_recording
 
 # An additive mask from here down always hides, as float32 could not add a logit to it.
 _ALWAYS_HIDDEN = -1e8
@@ -107,7 +108,7 @@ def add_bias(logits: Tensor, bias: Tensor, first_later_key: int | None) -> Tenso
     # A padded query has a mask on every key. Counted from its row's largest, that would be no
     # mask at all. Such a row is known by being level, or by letting a later key be seen.
     is_low = top <= _MILDEST_MASK
-    if first_later_key is not None and (not logits.is_cpu or is_low.any()):
+    if first_later_key is not None and (not logits.is_cpu or is_recording() or is_low.any()):
         sees_later = (_all_true(logits).triu_(first_later_key) & ~is_hidden).any(-1, keepdim=True)
         is_hidden |= is_low & (sees_later | (bias == 0).all(-1, keepdim=True))
     return (logits + bias).masked_fill_(is_hidden, -torch.inf)

@@ -7,6 +7,7 @@ import torch
 from qiattn.backends import Backend
 from qiattn.torch.attention.blocks import OFFLOAD_BLOCK, Softmax, in_blocks
 from qiattn.torch.attention.call import Attended, Call
+from qiattn.torch.attention.fused import can_fuse, fused
 from qiattn.torch.attention.offload import offloaded_softmax
 from qiattn.torch.attention.softmax import probabilities
 from qiattn.torch.kernels.heads import Heads
@@ -21,7 +22,10 @@ def attend(call: Call, heads: Heads, backend: Backend | None = None) -> Attended
         query, key, value = (t if t.dtype == torch.float64 else t.to(narrow) for t in call[:3])
         with torch.autocast(device, enabled=False):
             return attend(call._replace(query=query, key=key, value=value), heads, backend)
-    return in_blocks(call, softmax_on(backend, heads), OFFLOAD_BLOCK if backend else None)
+    if backend is None and can_fuse(call):
+        return Attended(fused(call, heads))
+    block_logits = OFFLOAD_BLOCK if backend and call.query.is_cpu else None
+    return in_blocks(call, softmax_on(backend, heads), block_logits)
 
 
 def softmax_on(backend: Backend | None, heads: Heads) -> Softmax:

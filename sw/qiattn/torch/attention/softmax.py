@@ -7,8 +7,7 @@ from torch import Tensor
 
 from qiattn.config import Config
 from qiattn.errors import InputError
-from qiattn.torch.kernels import composed, operators
-from qiattn.torch.kernels.cpu import softmax as cpu_softmax
+from qiattn.torch.kernels import composed, devices, operators
 from qiattn.torch.kernels.heads import WEIGHT_COLUMN, Heads
 
 
@@ -39,13 +38,9 @@ def qi_softmax_with_weights(logits: Tensor, configs: Sequence[Config], weights: 
 
 def probabilities(logits: Tensor, heads: Heads) -> Tensor:
     """:func:`qi_softmax`, for arguments that are known to be good."""
-    if (
-        not logits.requires_grad
-        and logits.is_cpu
-        and operators.is_unobserved(logits)
-        and operators.has_kernels(logits)
-    ):
-        return cpu_softmax.forward(logits, heads.table(logits.device))
+    if not logits.requires_grad and devices.is_unobserved(logits) and devices.has_kernels(logits):
+        probs: Tensor = devices.kernels_for(logits).softmax(logits, heads.table(logits.device))
+        return probs
     return _with_steps(logits, heads)[0]
 
 
@@ -56,7 +51,7 @@ def _with_steps(
     if weights is not None:
         table = table.clone()
         table[:, WEIGHT_COLUMN] = weights
-    softmax = operators.softmax if operators.has_kernels(logits) else composed.softmax
+    softmax = operators.softmax if devices.has_kernels(logits) else composed.softmax
     return softmax(logits, table, heads.most_steps)
 
 

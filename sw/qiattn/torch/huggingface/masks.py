@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from qiattn.torch.attention.mask import Mask
-from qiattn.torch.kernels.operators import is_recording
+from qiattn.torch.kernels.devices import is_jit_tracing, is_recording
 
 # A smaller mask that has no description is made whole, once for all layers.
 _LARGEST_WHOLE = 1 << 24
@@ -34,10 +34,15 @@ class DescribedMask(Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if func is Tensor.contiguous:  # generate asks this of a static cache's mask
+            return args[0]
         if func not in _NEEDING_NO_CONTENT:
             args, kwargs = tree_map_only(cls, cls._made_whole, (args, kwargs))
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs or {})
+
+    def __repr__(self, **_: object) -> str:
+        return f"DescribedMask(shape={tuple(self.shape)})"
 
     def _made_whole(self) -> Tensor:
         if self.whole is None:
@@ -45,10 +50,17 @@ class DescribedMask(Tensor):
         return self.whole
 
 
+# torch.compile asks for most of these, if the mask is an input of its function.
 _NEEDING_NO_CONTENT = {
-    *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")),
-    Tensor.size,
-    Tensor.dim,
+    *(Tensor.size, Tensor.dim, Tensor.stride, Tensor.storage_offset, Tensor.untyped_storage),
+    *(Tensor._is_view, Tensor.is_conj, Tensor.is_neg),
+    *(
+        getattr(Tensor, name).__get__
+        for name in (
+            *("shape", "ndim", "dtype", "device", "layout", "requires_grad", "grad", "_base"),
+            *("is_leaf", "is_mkldnn", "is_nested", "is_quantized", "is_sparse"),
+        )
+    ),
 }
 
 
@@ -60,7 +72,12 @@ def described_mask(
 
     # SDPA takes None to mean causal, which is the same thing only for one query.
     others["allow_is_causal_skip"] = q_length == 1 and others.get("allow_is_causal_skip", True)
-    if q_length == 1 or is_recording():
+    if any(
+        isinstance(t, Tensor) and not t.is_cpu for t in (others.get("attention_mask"), q_offset)
+    ):
+        # Finding that the mask can be left out would wait for the device.
+        others["allow_is_causal_skip"] = others["allow_is_bidirectional_skip"] = False
+    if q_length == 1 or is_jit_tracing():
         return sdpa_mask(batch_size, q_length, kv_length, q_offset, **others)
 
     description = _describe(q_length, kv_length, q_offset, **others)
@@ -108,7 +125,7 @@ def _describe(
             ahead = behind = values["sliding_window"]
         elif name == "documents" and documents is None:
             documents = values["packed_sequence_mask"]
-        elif name != "everything":
+        else:
             return None
     if ahead is None and behind is not None:
         return None
@@ -116,7 +133,7 @@ def _describe(
     padding = prepare_padding_mask(attention_mask, keys, kv_offset)
     if padding is not None:
         padding = padding[:, kv_offset : kv_offset + keys]
-        if padding.is_cpu and padding.all():
+        if padding.is_cpu and not is_recording() and padding.all():
             padding = None
     spans = None
     if documents is not None:
@@ -128,7 +145,7 @@ def _describe(
     if ahead is None:
         return Mask(spans=spans, padding=padding)
     window = None if behind is None else behind + 1 + ahead
-    if not isinstance(q_offset, Tensor) or q_offset.is_cpu:
+    if not isinstance(q_offset, Tensor) or (q_offset.is_cpu and not is_recording()):
         return Mask(int(q_offset) - kv_offset + ahead, window, spans, padding)
     # Reading the offset would wait for the device.
     stops = torch.arange(1, queries + 1, device=q_offset.device) + (q_offset - kv_offset + ahead)
@@ -138,11 +155,19 @@ def _describe(
 
 def _pieces(function: Any) -> list[tuple[str, dict[str, Any]]]:
     """The conditions that a mask function joins by "and": their names, and the values they hold."""
-    code: Any = getattr(function, "__code__", None)
-    if code not in _known_pieces():
+    from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
+
+    if function is causal_mask_function:
+        return [("causal", {})]
+    if function is bidirectional_mask_function:
+        return []
+    # The compiler does not show what a closure holds.
+    code: Any = None if torch.compiler.is_compiling() else getattr(function, "__code__", None)
+    if code is None or code not in _known_pieces():
         return [("unknown", {})]
-    held = [cell.cell_contents for cell in function.__closure__ or ()]
-    name, values = _known_pieces()[code], dict(zip(code.co_freevars, held, strict=True))
+    name = _known_pieces()[code]
+    held = [cell.cell_contents for cell in function.__closure__]
+    values = dict(zip(code.co_freevars, held, strict=True))
     if name != "and":
         return [(name, values)]
     pieces = [piece for each in values["mask_functions"] for piece in _pieces(each)]
@@ -161,8 +186,6 @@ def _known_pieces() -> dict[Any, str]:
     anything: Any = None
     samples = {
         "and": utils.and_masks(),
-        "causal": utils.causal_mask_function,
-        "everything": utils.bidirectional_mask_function,
         "window": utils.sliding_window_overlay(anything),
         "two-sided window": utils.sliding_window_bidirectional_overlay(anything),
         "documents": utils.packed_sequence_mask_function(anything),

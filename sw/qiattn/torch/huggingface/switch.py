@@ -101,8 +101,8 @@ def replaced(model: "PreTrainedModel", attention: Attention) -> Iterator[None]:
 
 def _install(model: "PreTrainedModel", attention: Attention, *undo: Callable[[], None]) -> None:
     disable(model)
-    # Only a model that can run on SDPA is sure to do without whole masks and weights.
-    is_lean = all(part._supports_sdpa for part in _submodels(model))
+    # A model that runs on one of torch's fused kernels is sure to need no whole masks or weights.
+    is_lean = all(part._supports_sdpa or part._supports_flex_attn for part in _submodels(model))
     implementation = _LEAN if is_lean else _EAGER
     switch = _Switch(attention, needs_weights=not is_lean)
     configs = _unshare_configs(model)

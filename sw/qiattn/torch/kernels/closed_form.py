@@ -33,7 +33,7 @@ def least_marked(z: Any, head: Head) -> Any:
     return head.threshold * (head.relative + (1 - head.relative) * z)
 
 
-def walk(sums: Any, head: Head, most: int, is_one_row: bool) -> Any:
+def walk(sums: Any, head: Head, most: int, is_one_row: Any) -> Any:
     """What the steps add to each marked amplitude and to each other one, and how many ran.
 
     ``sums`` is n, k, Z, A and B. Among several rows, those that stop early are frozen instead of
@@ -74,3 +74,32 @@ def blend(c: Any, weight: Any) -> Any:
     As a sum of squares, rounding cannot make it negative.
     """
     return weight * c, weight * (1 - weight) * c * c
+
+
+def gradient_terms(
+    sums: Any, shifts: Any, dots: Any, head: Head, most: int, is_one_row: Any
+) -> Any:
+    """A row's gradient of its weight, and the ``mean`` and both ``via`` that :func:`slope` takes.
+
+    ``shifts`` is what :func:`walk` gave. With ``g`` the gradient of the probabilities, ``dots`` is
+    the sums of ``g`` and ``g u`` over the marked positions, both over the others, and that of
+    ``g u²`` over all.
+    """
+    n, k, z, _, _ = sums
+    c_marked, c_rest, taken = shifts
+    g_marked, gu_marked, g_rest, gu_rest, guu = dots
+    pull_marked, pull_rest = gu_marked + c_marked * g_marked, gu_rest + c_rest * g_rest
+    moved = (c_marked * (gu_marked + pull_marked) + c_rest * (gu_rest + pull_rest)) / z
+    # The shifts are linear in A and B, so taking the same steps from each alone gives the slopes.
+    zero = 0 * n
+    same = Head(head.direction * taken, head.direction, zero, zero, zero, zero, zero, zero)
+    by_marked = walk((n, k, z, zero + 1, zero), same, most, is_one_row)
+    by_rest = walk((n, k, z, zero, zero + 1), same, most, is_one_row)
+    via_marked = head.weight * (pull_marked * by_marked[0] + pull_rest * by_marked[1])
+    via_rest = head.weight * (pull_marked * by_rest[0] + pull_rest * by_rest[1])
+    return moved, guu / z + head.weight * moved, via_marked, via_rest
+
+
+def slope(g: Any, u: Any, shift: Any, mean: Any, via: Any) -> Any:
+    """The gradient of a logit, times Z. ``shift`` is from :func:`blend`."""
+    return (g * (u + shift) - u * mean + via) * u

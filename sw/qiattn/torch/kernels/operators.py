@@ -6,54 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
 
-from qiattn.torch.kernels import composed
-from qiattn.torch.kernels.cpu import softmax as cpu_softmax
+from qiattn.torch.kernels import composed, devices
 from qiattn.torch.kernels.heads import WEIGHT_COLUMN
-
-_is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
-_KERNEL_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+from qiattn.torch.kernels.inputs import Inputs
 
 
-def is_recording() -> bool:
-    """Whether a graph is being recorded, in which nothing may depend on a tensor's values."""
-    return torch.compiler.is_compiling() or _is_jit_tracing()
-
-
-def has_kernels(tensor: Tensor) -> bool:
-    """Whether the operators take it. Anything else needs torch's own operations.
-
-    That is another device or type, a trace that must stand without qiattn, a transform of
-    ``torch.func``, or a forward derivative.
-    """
-    if not tensor.is_cpu or tensor.dtype not in _KERNEL_TYPES:
-        return False
-    if torch.compiler.is_compiling():
-        # The gradient may be for torch.func, which cannot use an operator's registered one.
-        # While compiling, torch.func's own input does not say that it needs one, but a view does.
-        return not tensor.view_as(tensor).requires_grad and unpack_dual(tensor).tangent is None
-    if _is_jit_tracing() or type(tensor) is not Tensor:
-        return False
-    try:
-        tensor.data_ptr()
-    except RuntimeError:  # a transform's wrapper has no memory of its own
-        return False
-    return unpack_dual(tensor).tangent is None
-
-
-def is_unobserved(tensor: Tensor) -> bool:
-    """Whether a kernel may be called directly, because no compiler or mode would see its operator.
-
-    torch's dispatcher takes 4 µs, which is as long as the operator takes on a short decode step.
-    """
-    return not (torch.compiler.is_compiling() or torch.overrides.has_torch_function_unary(tensor))
-
-
-def _operator(name: str, schema: str, cpu: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def _operator(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     # Not torch.library.custom_op, whose first call spends a second importing the compiler.
     torch.library.define(f"qiattn::{name}", schema)
-    torch.library.impl(f"qiattn::{name}", "cpu", cpu)
+    torch.library.impl(f"qiattn::{name}", ("cpu", "cuda"), run)
     torch.library.register_fake(f"qiattn::{name}", fake)
     return getattr(torch.ops.qiattn, name).default
 
@@ -63,24 +25,53 @@ def _like_logits(logits: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return logits.new_empty(logits.shape), logits.new_empty(logits.shape[:-1], dtype=torch.float32)
 
 
-def _softmax_on_cpu(logits: Tensor, table: Tensor, _most_steps: int) -> tuple[Tensor, Tensor]:
+def _softmax(logits: Tensor, table: Tensor, _most_steps: int) -> tuple[Tensor, Tensor]:
     steps = logits.new_empty(logits.shape[:-1], dtype=torch.float32)
-    return cpu_softmax.forward(logits, table, steps), steps
+    return devices.kernels_for(logits).softmax(logits, table, steps), steps
+
+
+def _softmax_backward(logits: Tensor, table: Tensor, gradient: Tensor) -> Any:
+    return devices.kernels_for(logits).softmax_backward(logits, table, gradient)
+
+
+def _room_for_output(query: Tensor, _key: Tensor, value: Tensor, *_: object) -> Tensor:
+    """Laid out as the queries are, so that a model's transposition of it copies nothing."""
+    batch, heads, queries, _width = query.shape
+    if queries > 1 and query.stride(1) < query.stride(2):
+        return query.new_empty((batch, queries, heads, value.shape[3])).transpose(1, 2)
+    return query.new_empty((batch, heads, queries, value.shape[3]))
+
+
+def run_attention(*arguments: Any) -> Tensor:
+    """What :data:`attention` does, without torch's dispatcher."""
+    inputs, out = Inputs(*arguments), _room_for_output(*arguments)
+    kernels = devices.kernels_for(out)
+    is_step = out.shape[2] == 1 and inputs.spans is None
+    (kernels.decode if is_step else kernels.prefill)(inputs, out)
+    return out
 
 
 #: The probabilities, and each row's signed steps.
 softmax = _operator(
     "softmax",
     "(Tensor logits, Tensor table, int most_steps) -> (Tensor, Tensor)",
-    _softmax_on_cpu,
+    _softmax,
     _like_logits,
 )
 #: The gradient of the logits, and each row's gradient of its head's weight.
 softmax_backward = _operator(
     "softmax_backward",
     "(Tensor logits, Tensor table, Tensor gradient) -> (Tensor, Tensor)",
-    cpu_softmax.backward,
+    _softmax_backward,
     _like_logits,
+)
+#: The output for the fields of :class:`Inputs`. It has no gradient: that needs the logits.
+attention = _operator(
+    "attention",
+    "(Tensor query, Tensor key, Tensor value, Tensor table, Tensor? spans, Tensor? padding,"
+    " SymInt causal_offset, SymInt window, float scale, float softcap) -> Tensor",
+    run_attention,
+    _room_for_output,
 )
 
 

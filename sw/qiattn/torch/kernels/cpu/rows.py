@@ -9,8 +9,16 @@ from numba.extending import register_jitable
 from torch import Tensor
 
 from qiattn.logits import MASK_GAP
-from qiattn.torch.kernels.closed_form import Head, blend, least_marked, walk
-from qiattn.torch.kernels.cpu.launch import Kernel, inlined, job_at, parts_for, pointer_to, share
+from qiattn.torch.kernels.closed_form import Head, blend, gradient_terms, least_marked, slope, walk
+from qiattn.torch.kernels.cpu.launch import (
+    OPTIONS,
+    Kernel,
+    inlined,
+    job_at,
+    parts_for,
+    pointer_to,
+    share,
+)
 
 _f32, _i32 = np.float32, np.int32
 _GROUP_ROWS, _GROUP_LOGITS = 16, 2048
@@ -23,8 +31,8 @@ _LEAST_FRESH = 1 << 23
 
 # Without reordering, which would move the division by n into the loop.
 register_jitable(fastmath={"contract"}, error_model="numpy", forceinline=True)(walk)
-register_jitable(blend)
-register_jitable(least_marked)
+for _shared in (blend, gradient_terms, least_marked, slope):
+    register_jitable(**OPTIONS)(_shared)
 
 
 class _Job(NamedTuple):
@@ -162,7 +170,7 @@ def _exponentiate(x: Any, peak: Any, u: Any) -> Any:
 
 @inlined
 def _amplify(u: Any, n: Any, z: Any, total: Any, head: Head) -> Any:
-    """Give k, the least marked u², and what :func:`walk` gives."""
+    """Give the least marked u², the sums that :func:`walk` takes, and what it gives."""
     cutoff = _f32(least_marked(z, head))
     marked, k = _f32(0), _i32(0)
     if head.steps and cutoff <= 1:  # the largest u is 1, so most rows need no look
@@ -172,7 +180,7 @@ def _amplify(u: Any, n: Any, z: Any, total: Any, head: Head) -> Any:
             k = _i32(k + _i32(is_marked))
     sums = np.float64(n), float(k), np.float64(z), np.float64(marked), np.float64(total - marked)
     shifts = walk(sums, head, int(head.steps), True) if k else (0.0, 0.0, 0.0)
-    return float(k), cutoff, shifts
+    return cutoff, sums, shifts
 
 
 @inlined
@@ -204,7 +212,7 @@ def _forward(_phase: int, part: int, parts: int, address: int) -> None:
         for row in rows:
             i, head = row - first, _head_of(job, row)
             n, z, total = notes[i, 0], notes[i, 1], notes[i, 2]
-            _, cutoff, (c_marked, c_rest, taken) = _amplify(
+            cutoff, _, (c_marked, c_rest, taken) = _amplify(
                 _row(out, row, width), n, z, total, head
             )
             notes[i, 0], notes[i, 1] = cutoff, _f32(1) / z if z else _f32(0)
@@ -228,7 +236,7 @@ def _backward(_phase: int, part: int, parts: int, address: int) -> None:
         g, head = _row(job.out, row, width), _head_of(job, row)
         x = _row(job.logits, row, width)
         n, z, total = _exponentiate(x, _peak(x), u)
-        k, cutoff, (c_m, c_r, taken) = _amplify(u, n, z, total, head)
+        cutoff, sums, shifts = _amplify(u, n, z, total, head)
         g_m = g_r = gu_m = gu_r = guu = _f32(0)
         for i in range(width):
             live = _f32(0) if u[i] < 0 else g[i]
@@ -236,27 +244,21 @@ def _backward(_phase: int, part: int, parts: int, address: int) -> None:
             g_m, gu_m = g_m + marked, gu_m + marked * u[i]
             g_r, gu_r = g_r + (live - marked), gu_r + (live - marked) * u[i]
             guu += live * u[i] * u[i]
-        per_z, w = 1 / z if z else 0.0, head.weight
-        moved = (c_m * (2 * gu_m + c_m * g_m) + c_r * (2 * gu_r + c_r * g_r)) * per_z
+        moved = mean = via_marked = via_rest = 0.0
+        if z:
+            dots = g_m, gu_m, g_r, gu_r, guu
+            moved, mean, via_marked, via_rest = gradient_terms(
+                sums, shifts, dots, head, int(abs(shifts[2])), True
+            )
         _row(job.by_row, row, 1)[0] = moved
-
-        via_marked = via_rest = 0.0
-        if taken:
-            # The shifts are linear in the two sums, so walking from each alone gives the slopes.
-            same = Head(abs(taken), head.direction, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
-            pull_m, pull_r = w * (gu_m + c_m * g_m), w * (gu_r + c_r * g_r)
-            slopes = walk((np.float64(n), k, np.float64(z), 1.0, 0.0), same, int(same.steps), True)
-            via_marked = pull_m * slopes[0] + pull_r * slopes[1]
-            slopes = walk((np.float64(n), k, np.float64(z), 0.0, 1.0), same, int(same.steps), True)
-            via_rest = pull_m * slopes[0] + pull_r * slopes[1]
-        mean, scale = _f32(guu * per_z + w * moved), _f32(per_z)
-        of_marked, of_rest = (_f32(w * c_m), _f32(via_marked)), (_f32(w * c_r), _f32(via_rest))
+        of_marked = _f32(head.weight * shifts[0]), _f32(via_marked)
+        of_rest = _f32(head.weight * shifts[1]), _f32(via_rest)
+        per_z = _f32(1) / z
         for i in range(width):
             is_marked = u[i] * u[i] >= cutoff
             shift = of_marked[0] if is_marked else of_rest[0]
             via = of_marked[1] if is_marked else of_rest[1]
-            slope = (g[i] * (u[i] + shift) - u[i] * mean + via) * u[i] * scale
-            g[i] = _f32(0) if u[i] < 0 else slope
+            g[i] = _f32(0) if u[i] < 0 else slope(g[i], u[i], shift, _f32(mean), via) * per_z
 
 
 _FORWARD, _BACKWARD = Kernel(_Job, _forward), Kernel(_Job, _backward)

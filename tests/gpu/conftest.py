@@ -1,0 +1,43 @@
+"""These tests run on a GPU if there is one, and else on the CPU in Triton's interpreter."""
+
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as each kernel is defined
+
+
+@pytest.fixture
+def device(monkeypatch):
+    """A device whose tensors go to the Triton kernels."""
+    if HAS_GPU:
+        return torch.device("cuda")
+    import numpy as np
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    from qiattn.torch.kernels import devices, gpu
+
+    def widened(handle):
+        """The interpreter holds bfloat16 as integers, and its product multiplies those."""
+        if handle.dtype.scalar != tl.bfloat16:
+            return handle
+        return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    def typed(handle):
+        """It also gives a comparison its operands' type, which spoils one that is broadcast."""
+        return TensorHandle(handle.data, tl.int1) if handle.data.dtype == bool else handle
+
+    dot, binary = InterpreterBuilder.create_dot, InterpreterBuilder.binary_op
+    monkeypatch.setattr(InterpreterBuilder, "binary_op", lambda *given: typed(binary(*given)))
+    monkeypatch.setattr(
+        InterpreterBuilder,
+        "create_dot",
+        lambda self, a, b, *others: dot(self, widened(a), widened(b), *others),
+    )
+    monkeypatch.setattr(devices, "kernels_for", lambda tensor: gpu)
+    monkeypatch.setattr(devices, "fuses_attention", lambda tensor: True)
+    return torch.device("cpu")
