@@ -5,6 +5,7 @@ from qiattn.config import Config
 from qiattn.errors import DeviceError, InputError, MissingToolError, QiattnError
 from qiattn.plan import Plan
 from qiattn.reference import reference
+from qiattn.search import Search
 
 __version__ = "0.1.0"
 
@@ -15,6 +16,7 @@ __all__ = [
     "MissingToolError",
     "Plan",
     "QiattnError",
+    "Search",
     "__version__",
     "open_backend",
     "reference",

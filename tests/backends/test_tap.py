@@ -16,7 +16,7 @@ PASSED_ON = sorted(
 def test_it_describes_itself_as_the_backend_behind_it_now_does(name):
     backend, answer = open_backend("model"), object()
     tap, is_method = Tap(backend), callable(getattr(backend, name))
-    setattr(backend, name, (lambda: answer) if is_method else answer)
+    setattr(backend, name, (lambda **_: answer) if is_method else answer)
     assert (getattr(tap, name)() if is_method else getattr(tap, name)) is answer
 
 

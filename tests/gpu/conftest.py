@@ -39,5 +39,4 @@ def device(monkeypatch):
         lambda self, a, b, *others: dot(self, widened(a), widened(b), *others),
     )
     monkeypatch.setattr(devices, "kernels_for", lambda tensor: gpu)
-    monkeypatch.setattr(devices, "fuses_attention", lambda tensor: True)
     return torch.device("cpu")

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 from time import perf_counter
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import attrs
 import numpy as np
@@ -16,6 +16,9 @@ from qiattn.config import Config, head_configs
 from qiattn.errors import DeviceError, InputError
 from qiattn.formats import HALF_NEG_INF
 from qiattn.logits import check_logits, to_binary16
+
+if TYPE_CHECKING:
+    from qiattn.backends.cache import Cache
 
 _Self = TypeVar("_Self", bound="Backend")
 _LOCK_TIMEOUT_S = 600.0
@@ -61,6 +64,9 @@ class Counters:
         elements: logits processed. A core is never sent a row's trailing masks.
         stalls: cycles in which the core had output ready and the receiver did not take it.
         errors: tiles that the core answered with an error.
+        tokens_searched: tokens that steps on its caches have seen, counted for each key/value head.
+        tokens_fetched: those of them whose keys and values were read.
+        bytes_read: of rows and of pages' summaries, by those steps.
     """
 
     cycles: int = 0
@@ -68,6 +74,9 @@ class Counters:
     elements: int = 0
     stalls: int = 0
     errors: int = 0
+    tokens_searched: int = 0
+    tokens_fetched: int = 0
+    bytes_read: int = 0
 
 
 @attrs.define(kw_only=True)
@@ -140,6 +149,16 @@ class Backend(ABC):
             np.ascontiguousarray(np.moveaxis(probs, 0, -3)),
             np.ascontiguousarray(np.moveaxis(steps, 0, -2)),
         )
+
+    def open_cache(self, *, heads: int, width: int, capacity: int) -> "Cache":
+        """An empty cache for one layer of one sequence, which decode steps search.
+
+        Args:
+            heads: key/value heads.
+            width: channels in each.
+            capacity: the most tokens that it will hold.
+        """
+        raise InputError(f"{type(self).__name__} keeps no cache: the torch backend does")
 
     def counters(self) -> Counters:
         """Totals since the backend was opened."""

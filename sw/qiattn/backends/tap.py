@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from qiattn.backends.base import Backend, Counters, Result, Timings
+from qiattn.backends.cache import Cache
 from qiattn.config import Config
 
 Observer = Callable[[np.ndarray, Config, Result], None]
@@ -33,6 +34,10 @@ class Tap(Backend):
     @property
     def simulated(self) -> bool:  # type: ignore[override]
         return self._backend.simulated
+
+    def open_cache(self, **sizes: int) -> Cache:
+        """That of the backend behind the tap. The observers do not see its steps."""
+        return self._backend.open_cache(**sizes)
 
     def counters(self) -> Counters:
         """Those of the backend behind the tap."""

@@ -6,7 +6,7 @@ from torch import Tensor
 from qiattn.torch.attention.call import Call
 from qiattn.torch.kernels import devices, operators
 from qiattn.torch.kernels.heads import Heads
-from qiattn.torch.kernels.inputs import EVERYTHING, WIDEST, WIDTH_STEP
+from qiattn.torch.kernels.inputs import EVERYTHING, MOST_KEYS, WIDEST, WIDTH_STEP
 
 
 def can_fuse(call: Call) -> bool:
@@ -28,7 +28,7 @@ def can_fuse(call: Call) -> bool:
         and query.dtype == key.dtype == value.dtype
         and (batch, groups, keys) == value_shape[:3]
         and batch == key_batch
-        and 0 < keys < EVERYTHING
+        and 0 < keys <= MOST_KEYS
         and query.numel() > 0
         and width % WIDTH_STEP == value_shape[3] % WIDTH_STEP == 0
         and 0 < value_shape[3] <= WIDEST >= width
@@ -36,7 +36,6 @@ def can_fuse(call: Call) -> bool:
         and devices.has_kernels(key)
         and devices.has_kernels(value)
         and query.device == key.device == value.device
-        and devices.fuses_attention(query)
     )
 
 

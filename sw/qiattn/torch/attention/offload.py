@@ -1,7 +1,6 @@
 """Sends a tensor of logits through a backend."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -9,11 +8,12 @@ from torch import Tensor
 
 from qiattn.backends import Backend
 from qiattn.config import Config
-from qiattn.errors import InputError
 from qiattn.logits import MASK_GAP, row_blocks
+from qiattn.torch.attention.gradients import without_gradient
 
 # On the CPU, blocks of this many logits keep the conversion's temporary in the cache.
 _BLOCK_LOGITS = 1 << 18
+_NO_GRADIENTS = 'this backend has no gradients: train with enable(..., backend="torch")'
 _LARGEST_MASK = float(np.nextafter(np.float32(-MASK_GAP), np.float32(-np.inf)))
 
 
@@ -24,10 +24,8 @@ def offloaded_softmax(
 
     A sequence has a config for each head of ``[..., heads, queries, keys]``.
     """
-    if not logits.requires_grad:
-        return _through(logits, config, backend)
-    probs: Tensor = _Offload.apply(logits, config, backend)  # type: ignore[no-untyped-call]
-    return probs
+    probs = _through(logits.detach(), config, backend)
+    return without_gradient(probs, _NO_GRADIENTS, logits) if logits.requires_grad else probs
 
 
 def to_binary16(logits: Tensor) -> Tensor:
@@ -72,17 +70,3 @@ def _through_pinned_memory(
     logits.copy_(half)  # this waits for the GPU, as it must: the backend reads the buffer next
     probs = torch.from_numpy(backend.run(logits.numpy(), config))
     return probs.pin_memory().to(half.device, non_blocking=True)
-
-
-class _Offload(torch.autograd.Function):
-    """Keeps the result in the graph, so that training fails instead of skipping attention."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, logits: Tensor, config: Config | Sequence[Config], backend: Backend
-    ) -> Tensor:
-        return _through(logits.detach(), config, backend)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
-        raise InputError('this backend has no gradients: train with enable(..., backend="torch")')

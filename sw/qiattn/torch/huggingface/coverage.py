@@ -27,6 +27,18 @@ def check_coverage(model: nn.Module) -> None:
         raise not_routed(type(model).__name__)
 
 
+def first_attention_modules(model: nn.Module) -> list[nn.Module]:
+    """In each stack of layers, the attention modules that run first."""
+    numbered = [
+        (name, module)
+        for name, module in model.named_modules()
+        if isinstance(getattr(module, "layer_idx", None), int)
+        and _INTERFACE in _names_in(module.__class__)  # type: ignore[arg-type]
+    ]
+    # Names that differ only in their numbers are of the same stack.
+    return list({re.sub(r"\d+", "", name): module for name, module in reversed(numbered)}.values())
+
+
 def not_routed(name: str) -> InputError:
     """The error for a model, or a part of one, that cannot be switched."""
     return InputError(f"{name} does not use transformers' attention interface, which qiattn needs")

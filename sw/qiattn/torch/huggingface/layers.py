@@ -1,17 +1,24 @@
 """Finds each attention module's settings, and runs its calls with them."""
 
 import hashlib
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from qiattn.backends import Backend, open_backend
 from qiattn.config import Config, check_config, head_configs
 from qiattn.errors import InputError
 from qiattn.plan import Plan
+from qiattn.search import Search, check_search
 from qiattn.torch.attention.call import Attended, Call
+from qiattn.torch.attention.gradients import NOT_THROUGH_SEARCH, without_gradient
+from qiattn.torch.attention.pages import Pages
 from qiattn.torch.attention.seam import attend
+from qiattn.torch.attention.searching import quickest_step, why_not_searched
+from qiattn.torch.huggingface.lazy import PagedStates
 from qiattn.torch.kernels.heads import Heads
 
 if TYPE_CHECKING:
@@ -25,12 +32,22 @@ class QiAttention:
         model: refused if ``config`` is a plan for another model.
         config: the operator's settings, or a plan.
         backend: as :func:`qiattn.torch.enable` takes it. None is the same as ``"torch"``.
+        search: if given, decode steps search a paged cache.
     """
 
     def __init__(
-        self, model: "PreTrainedModel", config: Config | Plan, backend: str | Backend | None = None
+        self,
+        model: "PreTrainedModel",
+        config: Config | Plan,
+        backend: str | Backend | None = None,
+        search: Search | None = None,
     ) -> None:
         check_setting(model, config)
+        check_search(search)
+        if search and backend not in (None, "torch"):
+            name = backend if isinstance(backend, str) else "an open one"
+            raise InputError(f'the search runs only with backend="torch", and not with {name}')
+        self.search, self._has_warned = search, False
         layers = config.layers if isinstance(config, Plan) else {}
         self._by_layer = {name: Heads(configs) for name, configs in layers.items()}
         self._shared = Heads(config) if isinstance(config, Config) else None
@@ -40,7 +57,19 @@ class QiAttention:
             self._backend = open_backend(backend)  # type: ignore[arg-type]
 
     def __call__(self, name: str, call: Call) -> Attended:
-        return attend(call, self.heads(name, call), self._backend)
+        heads, key, value = self.heads(name, call), call.key, call.value
+        if type(key) is PagedStates and type(value) is PagedStates:
+            reason = "a model that changes its keys or values after caching them"
+            if key.whole is value.whole is None:
+                reason = why_not_searched(call, key.pages)  # type: ignore[assignment]
+            if self.search and reason is None:
+                return Attended(self._searched(call, key.pages, heads))
+            call = call._replace(key=key.made_whole(), value=value.made_whole())
+        else:
+            reason = "keys that are not in transformers' default cache, or a model in training"
+        if self.search and call.query.shape[-2] == 1 < call.key.shape[-2]:
+            self._say_once(name, reason)
+        return attend(call, heads, self._backend)
 
     def heads(self, name: str, call: Call) -> Heads:
         """The settings of the attention module of this name."""
@@ -57,6 +86,19 @@ class QiAttention:
         """Close the backend, if it was opened here."""
         if self._owns_backend and self._backend is not None:
             self._backend.close()
+
+    def _searched(self, call: Call, pages: Pages, heads: Heads) -> Tensor:
+        assert self.search is not None
+        output = quickest_step(call, pages, heads, self.search, pages.length).output
+        if call.query.requires_grad:
+            return without_gradient(output, NOT_THROUGH_SEARCH, call.query)
+        return output
+
+    def _say_once(self, name: str, reason: str) -> None:
+        if not self._has_warned and not torch.compiler.is_compiling():
+            self._has_warned = True
+            message = f"{name} reads its whole cache, exactly: the search cannot serve {reason}"
+            warnings.warn(message, stacklevel=2)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy opens a backend of its own, so only the way to open it is kept."""

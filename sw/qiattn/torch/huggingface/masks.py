@@ -4,64 +4,24 @@ transformers says which keys a query sees by a function of their indices, which 
 known pieces. Those pieces are recognised here. A function with any other is simply evaluated.
 """
 
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from qiattn.torch.attention.mask import Mask
+from qiattn.torch.huggingface.lazy import LazyTensor
 from qiattn.torch.kernels.devices import is_jit_tracing, is_recording
 
 # A smaller mask that has no description is made whole, once for all layers.
 _LARGEST_WHOLE = 1 << 24
 
 
-class DescribedMask(Tensor):
-    """A boolean mask that holds only its description, until a model does something with it.
-
-    The whole mask is then made and kept. Attention uses that from then on, since the model may
-    have changed it.
-    """
+class DescribedMask(LazyTensor):
+    """A boolean mask that holds only its description, until a model does something with it."""
 
     description: Mask
-    rows: Callable[[slice], Tensor]
-    whole: Tensor | None
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if func is Tensor.contiguous:  # generate asks this of a static cache's mask
-            return args[0]
-        if func not in _NEEDING_NO_CONTENT:
-            args, kwargs = tree_map_only(cls, cls._made_whole, (args, kwargs))
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **kwargs or {})
-
-    def __repr__(self, **_: object) -> str:
-        return f"DescribedMask(shape={tuple(self.shape)})"
-
-    def _made_whole(self) -> Tensor:
-        if self.whole is None:
-            self.whole = self.rows(slice(None))
-        return self.whole
-
-
-# torch.compile asks for most of these, if the mask is an input of its function.
-_NEEDING_NO_CONTENT = {
-    *(Tensor.size, Tensor.dim, Tensor.stride, Tensor.storage_offset, Tensor.untyped_storage),
-    *(Tensor._is_view, Tensor.is_conj, Tensor.is_neg),
-    *(
-        getattr(Tensor, name).__get__
-        for name in (
-            *("shape", "ndim", "dtype", "device", "layout", "requires_grad", "grad", "_base"),
-            *("is_leaf", "is_mkldnn", "is_nested", "is_quantized", "is_sparse"),
-        )
-    ),
-}
 
 
 def described_mask(
@@ -97,8 +57,8 @@ def described_mask(
     if description is None and batch_size * q_length * kv_length <= _LARGEST_WHOLE:
         return rows(slice(None))
     one = torch.ones((), dtype=torch.bool, device=others.get("device"))
-    mask = one.expand(batch_size, 1, q_length, kv_length).as_subclass(DescribedMask)
-    mask.description, mask.rows, mask.whole = description or Mask(rows=rows), rows, None
+    mask = DescribedMask.of(one, (batch_size, 1, q_length, kv_length), lambda: rows(slice(None)))
+    mask.description = description or Mask(rows=rows)
     return mask
 
 

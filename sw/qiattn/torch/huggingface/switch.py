@@ -6,15 +6,17 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import torch
 from torch import Tensor, nn
 
 from qiattn.backends import Backend
 from qiattn.config import Config
 from qiattn.errors import InputError
 from qiattn.plan import Plan
+from qiattn.search import Search
 from qiattn.torch.attention.call import Attended, Call
 from qiattn.torch.huggingface import multihead
-from qiattn.torch.huggingface.coverage import check_coverage, not_routed
+from qiattn.torch.huggingface.coverage import check_coverage, first_attention_modules, not_routed
 from qiattn.torch.huggingface.interface import call_of
 from qiattn.torch.huggingface.layers import QiAttention, named_modules
 from qiattn.torch.huggingface.masks import described_mask
@@ -53,7 +55,11 @@ class _Switch:
 
 
 def enable(
-    model: "PreTrainedModel", config: Config | Plan = Config(), backend: str | Backend = "torch"
+    model: "PreTrainedModel",
+    config: Config | Plan = Config(),
+    backend: str | Backend = "torch",
+    *,
+    search: Search | None = None,
 ) -> None:
     """Run all of ``model``'s attention through QI-Attn, replacing any earlier setting.
 
@@ -62,10 +68,11 @@ def enable(
         config: the operator's settings, or a plan that was made for this model.
         backend: ``"torch"`` computes where the tensors are, with gradients. Any other name is
             opened here and closed by :func:`disable`. An open backend stays the caller's to close.
+        search: if given, decoding fetches only the part of its cache that matters.
     """
     _check_model(model)
-    attention = QiAttention(model, config, backend)
-    _install(model, attention, attention.close)
+    attention = QiAttention(model, config, backend, search)
+    _install(model, attention, search is not None, attention.close)
 
 
 def disable(model: nn.Module) -> None:
@@ -78,10 +85,13 @@ def disable(model: nn.Module) -> None:
 
 @contextmanager
 def enabled(
-    model: "PreTrainedModel", config: Config | Plan, backend: str | Backend = "torch"
+    model: "PreTrainedModel",
+    config: Config | Plan,
+    backend: str | Backend = "torch",
+    search: Search | None = None,
 ) -> Iterator[None]:
     """:func:`enable` for the length of a ``with`` block."""
-    enable(model, config, backend)
+    enable(model, config, backend, search=search)
     try:
         yield
     finally:
@@ -89,17 +99,24 @@ def enabled(
 
 
 @contextmanager
-def replaced(model: "PreTrainedModel", attention: Attention) -> Iterator[None]:
-    """Like :func:`enabled`, with any attention: for measuring and for learning."""
+def replaced(
+    model: "PreTrainedModel", attention: Attention, *, paged: bool = False
+) -> Iterator[None]:
+    """Like :func:`enabled`, with any attention: for measuring and for learning.
+
+    ``paged`` gives the model the cache that a search needs.
+    """
     _check_model(model)
-    _install(model, attention)
+    _install(model, attention, paged)
     try:
         yield
     finally:
         disable(model)
 
 
-def _install(model: "PreTrainedModel", attention: Attention, *undo: Callable[[], None]) -> None:
+def _install(
+    model: "PreTrainedModel", attention: Attention, paged: bool, *undo: Callable[[], None]
+) -> None:
     disable(model)
     # A model that runs on one of torch's fused kernels is sure to need no whole masks or weights.
     is_lean = all(part._supports_sdpa or part._supports_flex_attn for part in _submodels(model))
@@ -114,6 +131,9 @@ def _install(model: "PreTrainedModel", attention: Attention, *undo: Callable[[],
             switch.override(module, "forward", partial(_multihead_attention, module))
         if hasattr(module, _CONTINUOUS_BATCHING):
             switch.override(module, _CONTINUOUS_BATCHING, _refuse_continuous_batching)
+    for module in first_attention_modules(model) if paged else ():
+        hook = module.register_forward_pre_hook(_page_the_cache, with_kwargs=True)
+        switch.undo.append(partial(_remove_hook, module, hook.id))
     model.set_attn_implementation(implementation)
     # transformers only warns about a part that it cannot switch.
     for part in _submodels(model):
@@ -134,6 +154,22 @@ def _restore_method(module: nn.Module, name: str, previous: object) -> None:
     vars(module).pop(name, None)
     if previous is not None:
         setattr(module, name, previous)
+
+
+def _page_the_cache(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """The first layer is the first place that sees the cache, whoever made it."""
+    if not module.training and not torch.compiler.is_compiling():
+        from qiattn.torch.huggingface.cache import adopt
+
+        for argument in (*args, *kwargs.values()):
+            if not isinstance(argument, Tensor):
+                adopt(argument)
+
+
+def _remove_hook(module: nn.Module, number: int) -> None:
+    """By its number, because a copy of a hook's handle does not find the copy of its module."""
+    module._forward_pre_hooks.pop(number, None)
+    module._forward_pre_hooks_with_kwargs.pop(number, None)
 
 
 def _register() -> None:

@@ -22,13 +22,15 @@ from llvmlite import ir
 from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 
-from qiattn import logits
+from qiattn import logits, search
 from qiattn.progress import notice
 
 #: Sums may be reordered, which lets them be vectorised. NaN and infinity keep their meaning.
 OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
-#: For the functions that kernels call.
-inlined = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
+_CALLED = OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+INLINED = _CALLED | {"forceinline": True}
+#: For the functions that kernels call: the small ones, and those that do a whole step of the work.
+inlined, called = numba.njit(**INLINED), numba.njit(**_CALLED)
 
 _SIGNATURE = "void(int64, int64, int64, int64)"
 _CALL_FROM_PYTHON = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3, ctypes.c_char_p)
@@ -119,6 +121,17 @@ def pointer_to(_context: Any, address: Any, kind: Any) -> Any:
 
 
 @intrinsic
+def take_ticket(_context: Any, address: Any) -> Any:
+    """The 64-bit count at this address, which goes up by one. No two threads get the same."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        count = builder.inttoptr(arguments[0], ir.IntType(64).as_pointer())
+        return builder.atomic_rmw("add", count, ir.IntType(64)(1), "monotonic")
+
+    return numba.int64(numba.int64), generate
+
+
+@intrinsic
 def _call_at(_context: Any, _address: Any, _phase: Any, _part: Any, _parts: Any, _job: Any) -> Any:
     def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         function = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 4)
@@ -159,5 +172,5 @@ def _cached(function: Callable[..., None], compiler: Callable[..., Any]) -> Any:
 @cache
 def _sources_digest() -> str:
     kernels = Path(__file__).parents[1]
-    sources = [*sorted(kernels.glob("cpu/*.py")), kernels / "closed_form.py", Path(logits.__file__)]
+    sources = [*sorted(kernels.rglob("*.py")), Path(logits.__file__), Path(search.__file__)]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]

@@ -8,11 +8,12 @@ import torch
 from numba.extending import register_jitable
 from torch import Tensor
 
-from qiattn.logits import MASK_GAP
 from qiattn.torch.kernels.closed_form import Head, blend, gradient_terms, least_marked, slope, walk
+from qiattn.torch.kernels.cpu.exponential import MASKED, amplitude_of
 from qiattn.torch.kernels.cpu.launch import (
     OPTIONS,
     Kernel,
+    called,
     inlined,
     job_at,
     parts_for,
@@ -35,7 +36,7 @@ for _shared in (blend, gradient_terms, least_marked, slope):
     register_jitable(**OPTIONS)(_shared)
 
 
-class _Job(NamedTuple):
+class RowsJob(NamedTuple):
     """Each ``head_rows`` rows in turn take the next of the table's ``heads`` rows.
 
     The last five are addresses of float32. ``by_row`` has a number for each row, and may be 0.
@@ -85,7 +86,7 @@ def _run(
     scratch: Tensor | None = None,
 ) -> None:
     size, shape, heads = logits.numel(), logits.shape, table.shape[0]
-    job = (  # a _Job, but a plain tuple is quicker to make
+    job = (  # a RowsJob, but a plain tuple is quicker to make
         *(size // shape[-1], shape[-1], shape[-2] if heads > 1 else 1, heads),
         *(table.data_ptr(), logits.data_ptr(), out.data_ptr()),
         0 if by_row is None else by_row.data_ptr(),
@@ -95,19 +96,19 @@ def _run(
 
 
 @inlined
-def _row(address: int, row: int, width: int) -> Any:
+def row_at(address: int, row: int, width: int) -> Any:
     return numba.carray(pointer_to(address + 4 * row * width, _f32), width)
 
 
 @inlined
 def head_at(table: int, head: int) -> Head:
     """A row of the table at this address."""
-    t, f8 = _row(table, head, _TABLE_WIDTH), np.float64
+    t, f8 = row_at(table, head, _TABLE_WIDTH), np.float64
     return Head(f8(t[0]), f8(t[1]), f8(t[2]), f8(t[3]), f8(t[4]), f8(t[5]), f8(t[6]), f8(t[7]))
 
 
 @inlined
-def _head_of(job: _Job, row: int) -> Any:
+def _head_of(job: RowsJob, row: int) -> Any:
     return head_at(job.table, row // job.head_rows % job.heads if job.heads > 1 else 0)
 
 
@@ -115,34 +116,6 @@ def _head_of(job: _Job, row: int) -> Any:
 def _in_order(bits: Any) -> Any:
     """Maps a float's bits to an integer of the same order, and back: integer maxima vectorise."""
     return _i32(bits ^ (bits >> _i32(31)) & _i32(0x7FFF_FFFF))
-
-
-# Of 2^f on [-1/2, 1/2], to 1e-7. The constant term is exactly 1, and so is the peak's amplitude.
-_C1, _C2, _C3, _C4, _C5 = (
-    _f32(c)
-    for c in np.polynomial.Chebyshev.interpolate(
-        lambda f: np.expm1(f * np.log(2)) / f, 5, (-0.5, 0.5)
-    )
-    .truncate(5)
-    .convert(kind=np.polynomial.Polynomial)
-    .coef
-)
-_HALF_LOG2_E = _f32(0.5 / np.log(2))
-# Further below the peak than this, u² would be subnormal, and those are slow.
-_UNDERFLOW = _f32(-80)
-_MASKED = _f32(-MASK_GAP)
-
-
-@numba.njit(fastmath={"contract"})
-def _amplitude(gap: Any) -> Any:
-    """``exp(gap / 2)``. The library's would be called for one number at a time."""
-    power = (_UNDERFLOW if gap < _UNDERFLOW else gap) * _HALF_LOG2_E  # not max(), which drops NaN
-    # Adding this leaves the nearest integer in the low bits.
-    rounded = _f32(power + _f32(3 << 22))
-    f = power - (rounded - _f32(3 << 22))
-    fraction = _f32(1) + f * (_C1 + f * (_C2 + f * (_C3 + f * (_C4 + f * _C5))))
-    scale = _i32((rounded.view(_i32) + _i32(127)) << _i32(23)).view(_f32)
-    return _f32(0) if gap < _UNDERFLOW else fraction * scale
 
 
 @inlined
@@ -160,11 +133,11 @@ def _exponentiate(x: Any, peak: Any, u: Any) -> Any:
     z, total, n = _f32(0), _f32(0), _i32(0)
     for i in range(len(x)):
         gap = x[i] - peak
-        amplitude = _amplitude(gap)
+        amplitude = amplitude_of(gap)
         z += amplitude * amplitude
         total += amplitude
-        n = _i32(n + _i32(gap >= _MASKED))
-        u[i] = amplitude if gap >= _MASKED else _f32(-1)
+        n = _i32(n + _i32(gap >= MASKED))
+        u[i] = amplitude if gap >= MASKED else _f32(-1)
     return _f32(n), z, total
 
 
@@ -196,7 +169,12 @@ def _emit(y: Any, cutoff: Any, per_z: Any, marked: Any, rest: Any) -> None:
 
 
 def _forward(_phase: int, part: int, parts: int, address: int) -> None:
-    job = job_at(_Job, address)
+    apply_operator(job_at(RowsJob, address), part, parts)
+
+
+@called
+def apply_operator(job: RowsJob, part: int, parts: int) -> None:
+    """This part's rows. ``out`` may be ``logits`` itself."""
     width, logits, out, steps = job.width, job.logits, job.out, job.by_row
     start, stop = share(part, parts, job.rows)
     # A short row's passes each wait for the last one's sum, so a group of rows takes them together.
@@ -205,23 +183,23 @@ def _forward(_phase: int, part: int, parts: int, address: int) -> None:
     for first in range(start, stop, group):
         rows = range(first, min(first + group, stop))
         for row in rows:
-            notes[row - first, 0] = _peak(_row(logits, row, width))
+            notes[row - first, 0] = _peak(row_at(logits, row, width))
         for row in rows:
-            i, x, u = row - first, _row(logits, row, width), _row(out, row, width)
+            i, x, u = row - first, row_at(logits, row, width), row_at(out, row, width)
             notes[i, 0], notes[i, 1], notes[i, 2] = _exponentiate(x, notes[i, 0], u)
         for row in rows:
             i, head = row - first, _head_of(job, row)
             n, z, total = notes[i, 0], notes[i, 1], notes[i, 2]
             cutoff, _, (c_marked, c_rest, taken) = _amplify(
-                _row(out, row, width), n, z, total, head
+                row_at(out, row, width), n, z, total, head
             )
             notes[i, 0], notes[i, 1] = cutoff, _f32(1) / z if z else _f32(0)
             notes[i, 2], notes[i, 3] = blend(c_marked, head.weight)
             notes[i, 4], notes[i, 5] = blend(c_rest, head.weight)
             if steps:
-                _row(steps, row, 1)[0] = taken
+                row_at(steps, row, 1)[0] = taken
         for row in rows:
-            i, y = row - first, _row(out, row, width)
+            i, y = row - first, row_at(out, row, width)
             _emit(
                 y, notes[i, 0], notes[i, 1], (notes[i, 2], notes[i, 3]), (notes[i, 4], notes[i, 5])
             )
@@ -229,12 +207,12 @@ def _forward(_phase: int, part: int, parts: int, address: int) -> None:
 
 def _backward(_phase: int, part: int, parts: int, address: int) -> None:
     """Turn the gradient of the probabilities, at ``out``, into that of the logits."""
-    job = job_at(_Job, address)
-    width, u = job.width, _row(job.scratch, part, job.width)
+    job = job_at(RowsJob, address)
+    width, u = job.width, row_at(job.scratch, part, job.width)
     start, stop = share(part, parts, job.rows)
     for row in range(start, stop):
-        g, head = _row(job.out, row, width), _head_of(job, row)
-        x = _row(job.logits, row, width)
+        g, head = row_at(job.out, row, width), _head_of(job, row)
+        x = row_at(job.logits, row, width)
         n, z, total = _exponentiate(x, _peak(x), u)
         cutoff, sums, shifts = _amplify(u, n, z, total, head)
         g_m = g_r = gu_m = gu_r = guu = _f32(0)
@@ -250,7 +228,7 @@ def _backward(_phase: int, part: int, parts: int, address: int) -> None:
             moved, mean, via_marked, via_rest = gradient_terms(
                 sums, shifts, dots, head, int(abs(shifts[2])), True
             )
-        _row(job.by_row, row, 1)[0] = moved
+        row_at(job.by_row, row, 1)[0] = moved
         of_marked = _f32(head.weight * shifts[0]), _f32(via_marked)
         of_rest = _f32(head.weight * shifts[1]), _f32(via_rest)
         per_z = _f32(1) / z
@@ -261,4 +239,4 @@ def _backward(_phase: int, part: int, parts: int, address: int) -> None:
             g[i] = _f32(0) if u[i] < 0 else slope(g[i], u[i], shift, _f32(mean), via) * per_z
 
 
-_FORWARD, _BACKWARD = Kernel(_Job, _forward), Kernel(_Job, _backward)
+_FORWARD, _BACKWARD = Kernel(RowsJob, _forward), Kernel(RowsJob, _backward)

@@ -1,0 +1,130 @@
+"""What every backend's cache does alike: check the input, keep within its size, and count."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from qiattn.config import Config, head_configs
+from qiattn.errors import DeviceError, InputError
+from qiattn.search import Search, check_search
+
+if TYPE_CHECKING:
+    from qiattn.backends.base import Backend
+
+_Self = TypeVar("_Self", bound="Cache")
+_LIMITS = {"heads": 1024, "width": 256, "capacity": 1 << 24}
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+class Cache(ABC):
+    """One layer of one sequence, kept behind a backend. ``Backend.open_cache`` makes one.
+
+    Attributes:
+        heads: key/value heads.
+        width: channels in a query, a key and a value.
+        capacity: the most tokens that it takes.
+        length: the tokens that it holds.
+    """
+
+    def __init__(self, backend: "Backend", heads: int, width: int, capacity: int) -> None:
+        for (name, most), size in zip(_LIMITS.items(), (heads, width, capacity), strict=True):
+            if isinstance(size, bool) or not isinstance(size, Integral) or not 1 <= size <= most:
+                raise InputError(f"{name} must be an integer from 1 to {most:,}, not {size!r}")
+        self.heads, self.width, self.capacity = int(heads), int(width), int(capacity)
+        self.length, self._backend, self._closed = 0, backend, False
+
+    def append(self, keys: ArrayLike, values: ArrayLike) -> None:
+        """Add ``[heads, tokens, width]`` keys and values. If they are refused, none is added."""
+        keys, values = _numbers("keys", keys), _numbers("values", values)
+        if (
+            keys.shape != values.shape
+            or keys.ndim != 3
+            or keys.shape[::2] != (self.heads, self.width)
+        ):
+            raise InputError(
+                f"keys and values must both be [{self.heads}, tokens, {self.width}], "
+                f"not {list(keys.shape)} and {list(values.shape)}"
+            )
+        with self._backend._exclusive():
+            self._check_open()
+            if (length := self.length + keys.shape[1]) > self.capacity:
+                raise InputError(f"the cache is full: {length} tokens exceed its {self.capacity}")
+            self._append(keys, values)
+            self.length = length
+
+    def attend(
+        self,
+        queries: ArrayLike,
+        config: Config | Sequence[Config] = Config(),
+        search: Search | None = Search(),
+        *,
+        scale: float | None = None,
+    ) -> np.ndarray:
+        """The newest token's attention over all tokens, as float32 ``[query heads, width]``.
+
+        Args:
+            queries: ``[query heads, width]``. Consecutive ones share a key/value head.
+            config: the operator's settings, or one for each query head.
+            search: None reads everything, as level 0 does.
+            scale: of the logits. By default it is ``width ** -0.5``.
+        """
+        queries = _numbers("queries", queries)
+        if queries.shape[1:] != (self.width,) or len(queries) % self.heads or not len(queries):
+            raise InputError(
+                f"queries must be [a multiple of {self.heads}, {self.width}], "
+                f"not {list(queries.shape)}"
+            )
+        configs = head_configs(config, (len(queries), 1, 1))
+        check_search(search)
+        scale = self.width**-0.5 if scale is None else scale
+        if not isinstance(scale, Real) or not 0 < scale < _LARGEST:
+            raise InputError(f"scale must be a finite number above 0, not {scale!r}")
+        with self._backend._exclusive():
+            self._check_open()
+            if not self.length:
+                raise InputError("the cache is empty: append a token first")
+            return self._attend(queries, configs, search or Search(0), float(scale))
+
+    def close(self) -> None:
+        """Free its memory. Closing twice is harmless."""
+        self._closed = True
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _check_open(self) -> None:
+        self._backend._check_open()
+        if self._closed:
+            raise DeviceError("the cache is closed")
+
+    @abstractmethod
+    def _append(self, keys: np.ndarray, values: np.ndarray) -> None:
+        """Take checked float32 arrays."""
+
+    @abstractmethod
+    def _attend(
+        self, queries: np.ndarray, configs: tuple[Config, ...], search: Search, scale: float
+    ) -> np.ndarray:
+        """Answer checked float32 queries, and add to the backend's counters."""
+
+
+def _numbers(name: str, given: ArrayLike) -> np.ndarray:
+    """A copy in float32, so that what is checked is what is used."""
+    try:
+        array = np.asarray(given)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} must be a rectangular array of numbers: {error}") from error
+    if array.dtype.kind not in "fiu":
+        raise InputError(f"{name} must be real numbers, not {array.dtype}")
+    with np.errstate(over="ignore"):
+        array = np.array(array, np.float32, order="C")
+    if not np.isfinite(array).all():
+        raise InputError(f"{name} must be finite in float32")
+    return array

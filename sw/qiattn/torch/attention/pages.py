@@ -1,0 +1,212 @@
+"""One layer's keys and values, in pages that are coded as they fill and are never moved."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qiattn.errors import InputError
+from qiattn.search import PAGE
+from qiattn.torch.kernels.coding import code_pages
+from qiattn.torch.kernels.inputs import CODES_IN_WORD, summary_size
+
+# From this size, numpy asks for huge pages of memory. Scattered reads then miss the TLB less.
+_LEAST_HUGE_BYTES = 1 << 22
+# Keys that are coded at once: the temporaries then stay in a CPU's cache.
+_CPU_CODING_NUMBERS = 1 << 17
+# A window's pages are allocated in at least this many segments, so that old ones are freed soon.
+_SEGMENTS_IN_WINDOW = 16
+
+
+class Shape(NamedTuple):
+    """What all of a cache's tokens have in common."""
+
+    batch: int
+    heads: int
+    width: int
+    value_width: int
+    dtype: torch.dtype
+    device: torch.device
+
+
+class _Segment(NamedTuple):
+    """Consecutive pages that were allocated together.
+
+    Attributes:
+        start: its first token.
+        keys, values: ``[batch, heads, tokens, padded width]``.
+        summaries: float32 ``[batch, heads, pages, summary size]``.
+    """
+
+    start: int
+    keys: Tensor
+    values: Tensor
+    summaries: Tensor
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.keys.shape[2]
+
+
+class Pages:
+    """A cache for a batch of sequences of equal length. It takes its shape from the first tokens.
+
+    Args:
+        window: if given, a query sees only this many tokens, and older pages are freed.
+
+    Attributes:
+        shape: that of the tokens, once there are any.
+        length: the tokens appended so far, including any that were freed.
+        table: where each page is, as ``PagedInputs.pages`` describes.
+        read_whole: which heads lately fetched so much that they are better read whole, if known.
+    """
+
+    shape: Shape
+
+    def __init__(self, window: int | None = None) -> None:
+        self.window, self.length = window, 0
+        self.table = torch.empty(0, 4, dtype=torch.int64)
+        self.read_whole: Tensor | None = None
+        self._segments: list[_Segment] = []
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it holds."""
+        return self.table.nbytes + sum(t.nbytes for each in self._segments for t in each[1:])
+
+    @property
+    def padded_widths(self) -> tuple[int, int]:
+        """Of a key and of a value, as they are stored."""
+        _, keys, values, _ = self._segments[-1]
+        return keys.shape[3], values.shape[3]
+
+    def first_seen(self, position: int) -> int:
+        """The first token that the query at this position sees."""
+        return 0 if self.window is None else max(position + 1 - self.window, 0)
+
+    def append(self, keys: Tensor, values: Tensor, skipped: int = 0) -> None:
+        """Add ``[batch, heads, tokens, width]`` keys and values. No gradient flows back to them.
+
+        ``skipped`` counts the tokens before them that had left the window, in an empty cache.
+        """
+        batch, heads, tokens, width = keys.shape
+        shape = Shape(batch, heads, width, values.shape[3], keys.dtype, keys.device)
+        if self.length and shape != self.shape:
+            raise InputError(f"the cache holds tokens of {self.shape}, and the new are of {shape}")
+        self.shape, start = shape, self.length + skipped
+        stop = start + tokens
+        if tokens != 1:
+            self.read_whole = None
+        kept = self.first_seen(stop - 1) // PAGE * PAGE
+        while self._segments and self._segments[0].stop <= kept:
+            del self._segments[0]
+        if keys.requires_grad or values.requires_grad:
+            keys, values = keys.detach(), values.detach()
+
+        at = max(start, kept)
+        while at < stop:
+            if not self._segments or at == self._segments[-1].stop:
+                self._grow(at // PAGE * PAGE, stop)
+            segment = self._segments[-1]
+            end, first = min(stop, segment.stop), at - segment.start
+            for room, new in ((segment.keys, keys), (segment.values, values)):
+                part = new if end - at == tokens else new[:, :, at - start : end - start]
+                room[:, :, first : first + end - at, : new.shape[3]] = part
+            if end // PAGE > at // PAGE:
+                self._code(segment, first // PAGE, (end - segment.start) // PAGE)
+            at = end
+        self.length = stop
+
+    def gathered(self, first: int, stop: int, of_values: bool) -> Tensor:
+        """A copy of the keys, or the values, of these tokens."""
+        batch, heads, *widths, dtype, device = self.shape
+        parts = [torch.empty(batch, heads, 0, widths[of_values], dtype=dtype, device=device)]
+        for start, keys, values, _ in self._segments:
+            tokens = slice(max(first - start, 0), max(stop - start, 0))
+            parts.append((values if of_values else keys)[:, :, tokens, : widths[of_values]])
+        return torch.cat(parts, 2)
+
+    def crop(self, length: int) -> None:
+        """Keep only the first tokens. A page that is opened again is coded when it next fills."""
+        if length < self.length:
+            self.length, self.read_whole = length, None
+            self._segments = [each for each in self._segments if each.start < length]
+
+    def select(self, sequences: Tensor) -> None:
+        """Keep these sequences of the batch, in this order. One may be taken twice."""
+        if not self.length:
+            return
+        order = torch.arange(self.shape.batch, device=self.shape.device)[
+            sequences.to(self.shape.device)
+        ]
+        with torch.inference_mode(False):
+            self._segments = [
+                _Segment(start, *(t.index_select(0, order) for t in tensors))
+                for start, *tensors in self._segments
+            ]
+        if self.read_whole is not None:
+            self.read_whole = self.read_whole[order]
+        self.shape = self.shape._replace(batch=len(order))
+        self._list_all()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy's pages are at other addresses."""
+        vars(self).update(state)
+        self._list_all()
+
+    def _grow(self, start: int, stop: int) -> None:
+        batch, heads, *widths, dtype, device = self.shape
+        pages = -(-(stop - start) // PAGE)
+        if self.window is not None:
+            pages = min(pages, max(self.window // PAGE // _SEGMENTS_IN_WINDOW, 1))
+        padded = [width + -width % CODES_IN_WORD for width in widths]
+        # A tensor made in inference mode could not be written to outside it.
+        with torch.inference_mode(False):
+            keys, values = (_room((batch, heads, pages * PAGE, w), dtype, device) for w in padded)
+            if padded != widths:
+                keys.zero_()
+                values.zero_()
+            summaries = _room((batch, heads, pages, summary_size(*padded)), torch.float32, device)
+        self._segments.append(_Segment(start, keys, values, summaries))
+        self._list(self._segments[-1])
+
+    def _list_all(self) -> None:
+        self.table = self.table[:0]
+        for segment in self._segments:
+            self._list(segment)
+
+    def _list(self, segment: _Segment) -> None:
+        """Enter a segment's pages in the table. The entries are worked out on the device."""
+        first, stop, device = segment.start // PAGE, segment.stop // PAGE, segment.keys.device
+        if stop > len(self.table) or device != self.table.device:
+            with torch.inference_mode(False):
+                old, self.table = (
+                    self.table,
+                    torch.empty(2 * stop, 4, dtype=torch.int64, device=device),
+                )
+            if len(old) and first:
+                self.table[: len(old)] = old
+        for column, tensor in enumerate(segment[1:]):
+            address, size = tensor.data_ptr(), tensor[0, 0].nbytes // (stop - first)
+            end = address + size * (stop - first)
+            self.table[first:stop, column] = torch.arange(address, end, size, device=device)
+        self.table[first:stop, 3].fill_(stop - first)
+
+    def _code(self, segment: _Segment, first: int, stop: int) -> None:
+        keys, values = (each.unflatten(2, (-1, PAGE)) for each in (segment.keys, segment.values))
+        at_once = stop - first
+        if keys.is_cpu:
+            at_once = max(_CPU_CODING_NUMBERS // keys[:, :, 0].numel(), 1)
+        for start in range(first, stop, at_once):
+            pages = slice(start, min(start + at_once, stop))
+            code_pages(keys[:, :, pages], values[:, :, pages], segment.summaries[:, :, pages])
+
+
+def _room(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    size = torch.Size(shape).numel() * dtype.itemsize
+    if device.type != "cpu" or size < _LEAST_HUGE_BYTES:
+        return torch.empty(shape, dtype=dtype, device=device)
+    memory = torch.from_numpy(np.empty(size + 64, np.uint8))
+    start = -memory.data_ptr() % 64  # or else each row would straddle one more cache line
+    return memory[start : start + size].view(dtype).view(shape)

@@ -1,0 +1,120 @@
+"""A decode step on a paged cache, by the search or, where that is quicker, by reading it all."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qiattn.search import Search
+from qiattn.torch.attention.call import Call
+from qiattn.torch.attention.fused import fused
+from qiattn.torch.attention.pages import Pages
+from qiattn.torch.kernels import devices
+from qiattn.torch.kernels.heads import Heads
+from qiattn.torch.kernels.inputs import WIDEST, PagedInputs
+
+#: A context of up to this many tokens is read whole: most of it would be fetched anyway.
+LONGEST_UNSEARCHED = 512
+#: A head that fetches more than this share is read whole, and is tried again every so many tokens.
+MOST_FETCHED, RETRY_TOKENS = 0.7, 32
+
+
+class Searched(NamedTuple):
+    """A step's ``[batch, heads, 1, value width]`` output, and the tokens that it fetched.
+
+    ``counts`` is ``[any, batch, key/value heads]``, and is to be summed over its first axis.
+    """
+
+    output: Tensor
+    counts: Tensor
+
+
+def search_step(
+    call: Call,
+    pages: Pages,
+    heads: Heads,
+    level: float,
+    stop: int,
+    read_whole: Tensor | None = None,
+) -> Searched:
+    """The search just as it is defined, over the tokens before ``stop``.
+
+    Of the call, only the query, the padding and the scale are read.
+    """
+    query, (width, padded_value_width) = call.query, pages.padded_widths
+    if query.dtype != pages.shape.dtype:  # under autocast
+        query = query.to(pages.shape.dtype)
+    if query.shape[3] != width:
+        query = torch.nn.functional.pad(query, (0, width - query.shape[3]))
+    out, value_width = (
+        query.new_empty(*query.shape[:3], padded_value_width),
+        pages.shape.value_width,
+    )
+    inputs = PagedInputs(
+        *(query, heads.table(query.device), pages.table, pages.shape.heads, call.mask.padding),
+        *(pages.first_seen(stop - 1), stop, float(call.scale), level, read_whole),
+    )
+    counts = devices.kernels_for(query).search(inputs, out)
+    return Searched(out if value_width == padded_value_width else out[..., :value_width], counts)
+
+
+def why_not_searched(call: Call, pages: Pages) -> str | None:
+    """What in a decode step's call the search cannot serve, or None."""
+    query, mask, shape = call.query, call.mask, pages.shape
+    if call.softcap is not None:
+        return "soft-capping"
+    if call.biases or mask.rows or mask.spans is not None or mask.causal_offset is not None:
+        return "a bias, or a mask other than padding"
+    if call.with_weights or call.dropout:
+        return "attention weights or dropout"
+    if max(shape.width, shape.value_width) > WIDEST or not call.scale > 0:
+        return f"a head wider than {WIDEST}, or a scale that is not above 0"
+    if (query.shape[0], query.shape[3], query.device) != (shape.batch, shape.width, shape.device):
+        return "queries of another shape than the keys'"
+    if not devices.has_kernels(query) or shape.dtype not in devices.KERNEL_TYPES:
+        return f"{shape.dtype} on {shape.device}, for which it has no kernel"
+    return None
+
+
+def quickest_step(call: Call, pages: Pages, heads: Heads, search: Search, stop: int) -> Searched:
+    """Like :func:`search_step`, but what the search would only slow down is read whole."""
+    tokens = stop - pages.first_seen(stop - 1)
+    if tokens <= LONGEST_UNSEARCHED or not search.level:
+        return search_step(call, pages, heads, 0.0, stop)
+    if pages.read_whole is not None and stop % RETRY_TOKENS:
+        return search_step(call, pages, heads, search.level, stop, pages.read_whole)
+    searched = search_step(call, pages, heads, search.level, stop)
+    pages.read_whole = searched.counts.sum(0) > MOST_FETCHED * tokens
+    return searched
+
+
+class Decoded(NamedTuple):
+    """The output for all queries, and the tokens that the decoded ones fetched and saw.
+
+    Both counts are ``[key/value heads]``, summed over the batch and the steps.
+    """
+
+    output: Tensor
+    fetched: Tensor
+    seen: Tensor
+
+
+def as_if_decoded(call: Call, heads: Heads, search: Search, prompt: int) -> Decoded:
+    """What a causal layer gives if ``prompt`` tokens are prefilled and the others are decoded.
+
+    Each step's query is known already, so this takes one pass through a model and not one for
+    each token. The call has no padding, and as many queries as keys.
+    """
+    pages, outputs = Pages(call.mask.window), []
+    if prompt:
+        outputs.append(fused(call._replace(query=call.query[:, :, :prompt]), heads))
+        pages.append(call.key[:, :, :prompt], call.value[:, :, :prompt])
+    fetched, seen = call.key.new_zeros(call.key.shape[1], dtype=torch.int64), 0
+    for at in range(prompt, call.query.shape[2]):
+        query, key, value = (each[:, :, at : at + 1] for each in call[:3])
+        pages.append(key, value)
+        output, counts = quickest_step(call._replace(query=query), pages, heads, search, at + 1)
+        outputs.append(output)
+        fetched += counts.sum((0, 1))
+        seen += len(query) * (at + 1 - pages.first_seen(at))
+    return Decoded(torch.cat(outputs, 2), fetched, torch.full_like(fetched, seen))
