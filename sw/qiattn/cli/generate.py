@@ -14,12 +14,14 @@ from qiattn.cli.options import (
     describe_setting,
     json_option,
     placement_options,
+    search_options,
     setting_options,
 )
 from qiattn.config import Config
 from qiattn.placement import Placement, in_words
 from qiattn.plan import Plan
 from qiattn.progress import LOADING, notice, progress
+from qiattn.search import Search
 
 
 @click.command()
@@ -30,6 +32,7 @@ from qiattn.progress import LOADING, notice, progress
 @click.option("--max-new-tokens", type=click.IntRange(min=1), default=32, help="Most tokens added.")
 @placement_options
 @setting_options
+@search_options
 @json_option
 def generate(
     model: str,
@@ -39,16 +42,19 @@ def generate(
     max_new_tokens: int,
     placement: Placement,
     config: Config | Plan,
+    search: Search | None,
     as_json: bool,
 ) -> None:
     """Continue PROMPT greedily with MODEL, a Hugging Face name or a folder."""
     with opened_backend(backend, lanes) as opened:
-        outcome = _continue(model, placement, prompt, max_new_tokens, config, opened or backend)
+        outcome = _continue(
+            model, placement, prompt, max_new_tokens, config, search, opened or backend
+        )
         counters = attrs.asdict(opened.counters()) if opened else None
 
     where = describe_placement(placement)
     if as_json:
-        request = {"model": model, "backend": backend, **where, **describe_setting(config)}
+        request = {"model": model, "backend": backend, **where, **describe_setting(config, search)}
         click.echo(json.dumps({**request, "prompt": prompt, **outcome, "counters": counters}))
         return
     click.echo(prompt + outcome["continuation"])
@@ -68,6 +74,7 @@ def _continue(
     prompt: str,
     max_new_tokens: int,
     config: Config | Plan,
+    search: Search | None,
     backend: str | Backend,
 ) -> dict[str, Any]:
     with notice(LOADING):
@@ -76,7 +83,7 @@ def _continue(
 
     language_model = LanguageModel(name, placement)
     with (
-        enabled(language_model.model, config, backend),
+        enabled(language_model.model, config, backend, search),
         progress(total=max_new_tokens, unit="token") as bar,
     ):
         start = time.perf_counter()

@@ -14,6 +14,7 @@ from qiattn.config import ORACLES, ORDERS, Config
 from qiattn.errors import InputError, first_line
 from qiattn.placement import DEFAULT_PLACEMENT, DTYPES, Placement
 from qiattn.plan import Plan
+from qiattn.search import Search
 
 _BY_DEFAULT = click.core.ParameterSource.DEFAULT
 _SETTINGS: dict[str, tuple[Any, str]] = {
@@ -77,6 +78,23 @@ def setting_options(command: Callable[..., None]) -> Callable[..., None]:
     return decorated
 
 
+def search_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add ``--search`` and ``--level``, and pass them on as one ``search``, or None."""
+
+    @click.option("--search", is_flag=True, help="Decode from only the tokens that matter.")
+    @click.option(
+        "--level",
+        type=float,
+        help=f"A higher level fetches less. Implies --search.  [default: {Search().level:g}]",
+    )
+    @wraps(command)
+    def with_search(search: bool, level: float | None, **options: Any) -> None:
+        given = those_given({"level": level})
+        command(search=Search(**given) if search or given else None, **options)
+
+    return with_search
+
+
 def placement_options(command: Callable[..., None]) -> Callable[..., None]:
     """Add ``--device`` and ``--dtype``, and pass them on as one ``placement``."""
     default = DEFAULT_PLACEMENT
@@ -109,8 +127,9 @@ def describe_placement(placement: Placement) -> dict[str, Any]:
     return attrs.asdict(placement) | {"gpu": gpu_name(checked_device(placement.device))}
 
 
-def describe_setting(config: Config | Plan) -> dict[str, Any]:
+def describe_setting(config: Config | Plan, search: Search | None = None) -> dict[str, Any]:
     """The part of a JSON result that says what was run."""
+    searched = {"search": attrs.asdict(search)} if search else {}
     if isinstance(config, Plan):
-        return {"plan": {"model": config.model, "calibration": config.calibration}}
-    return {"config": attrs.asdict(config)}
+        return {"plan": {"model": config.model, "calibration": config.calibration}} | searched
+    return {"config": attrs.asdict(config)} | searched
