@@ -4,6 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from qiattn.cli import main
+from qiattn.texts import STORY
 
 
 def generate(*arguments):
@@ -27,6 +28,18 @@ def test_settings_reach_the_model(tiny_language_model):
     assert strong["continuation"] != softmax["continuation"]
 
 
+def test_the_search_reaches_the_model(tiny_language_model):
+    def continued(*options):
+        prompt = STORY[:900]
+        return json.loads(generate(tiny_language_model, prompt, "--json", *options).stdout)
+
+    plain, coarse = continued(), continued("--level=1e6")
+    assert "search" not in plain
+    assert coarse["search"] == {"level": 1e6}
+    assert coarse["continuation"] != plain["continuation"]
+    assert as_json(tiny_language_model, "--search")["search"] == {"level": 2}
+
+
 def test_the_core_and_its_model_write_the_same_text(tiny_language_model):
     rtl = as_json(tiny_language_model, "--backend=rtl", "--lanes=4", "--order=fixed")
     model = as_json(tiny_language_model, "--backend=model", "--lanes=4", "--order=fixed")
@@ -44,6 +57,7 @@ def test_the_core_and_its_model_write_the_same_text(tiny_language_model):
         (["Hello", "--lanes=4"], "no lanes"),
         (["Hello", "--backend=model", "--lanes=3"], "lanes"),
         (["Hello", "--max-new-tokens=2044"], "exceed the 2048"),
+        (["Hello", "--level=-1"], "level must be"),
         ([""], "empty"),
     ],
 )

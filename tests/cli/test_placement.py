@@ -1,6 +1,7 @@
 """``--device`` and ``--dtype``, as far as they can be tested with no GPU."""
 
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -21,7 +22,8 @@ from running import invoke
 
 COMMANDS = {
     "generate": ["Hello", "--max-new-tokens=2"],
-    "eval": ["--text", STORY_FILE, "--context=32", "--windows=2", "--limit=100"],
+    # Without --brief, a copy of the model would run in another type, as a yardstick.
+    "eval": ["--text", STORY_FILE, "--context=32", "--windows=2", "--limit=100", "--brief"],
     "calibrate": ["--text", "long.txt", "--context=64"],
     "bench": ["--prompt-tokens=8", "--new-tokens=2", "--requests=2", "--warm-up=1"],
 }
@@ -86,7 +88,9 @@ def _generate(loaded):
 
 def _evaluate(loaded):
     windows = cut_windows(loaded, STORY, 32, 2, least=2)
-    return evaluate(loaded.model, windows, Config()).comparison.perplexity
+    # transformers cannot load a copy here: it has its own use for the meta device.
+    with patch("qiattn.quality.evaluate.loaded_as", lambda model, _: model):
+        return evaluate(loaded.model, windows, Config()).comparison.perplexity
 
 
 def _calibrate(loaded):

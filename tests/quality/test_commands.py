@@ -69,6 +69,36 @@ def test_heads_are_reported_and_drawn(evaluate, tmp_path):
     assert (tmp_path / "build/heads.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_search_takes_the_models_context_and_reports_each_head(tiny_language_model, text):
+    arguments = ["eval", tiny_language_model, "--text", text, "--level=20", "--limit=100"]
+    found, said = invoke(*arguments, "--json"), invoke(*arguments)
+    assert (found["context"], found["scored"], found["search"]) == (2048, 1024, {"level": 20})
+    assert f"KL of {found['search_kl']:.5f} nats, and fetched {found['fetched_share']:.1%}" in said
+    assert f"bfloat16  KL {found['bfloat16']['kl']:.5f}" in said
+    assert all(f"{share:.1%}" in said for share in found["fetched"][0])
+    assert "in a sample of 128" in said
+
+
+def test_brief_gives_the_same_kl_and_no_picture(evaluate, tmp_path):
+    brief = evaluate("--brief", "--json")
+    assert (brief["bfloat16"], brief["amplified"]) == (None, [])
+    assert "bfloat16" not in evaluate("--brief")
+    assert not (tmp_path / "build").exists()
+    assert brief["kl"] == evaluate("--json")["kl"] > 0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--search", "--context=513"], "up to 512 tokens whole"),
+        (["--search", "--context=600", "--backend=model"], 'only with backend="torch"'),
+        (["--scored=64"], "1 to 63 to score, not 64"),
+    ],
+)
+def test_what_cannot_be_measured_is_refused(evaluate, options, message):
+    assert message in evaluate(*options, code=1)
+
+
 def test_past_the_limit_it_fails(evaluate):
     change = 100 * evaluate("--order=fixed", "--limit=1000", "--json")["change"]
     assert "the limit is" in evaluate("--order=fixed", f"--limit={change - 0.1}", code=1)

@@ -1,7 +1,9 @@
-"""``qiattn eval`` and ``qiattn calibrate``: perplexity on the user's own text."""
+"""``qiattn eval`` and ``qiattn calibrate``: quality on the user's own text."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import click
@@ -15,16 +17,23 @@ from qiattn.cli.options import (
     describe_setting,
     json_option,
     placement_options,
+    search_options,
     setting_options,
 )
 from qiattn.config import Config
-from qiattn.errors import QiattnError
+from qiattn.errors import InputError, QiattnError
 from qiattn.files import check_writable
 from qiattn.placement import Placement, in_words
 from qiattn.plan import Plan
 from qiattn.progress import LOADING, notice, progress
+from qiattn.search import Search
 
-_LONGEST_DEFAULT_CONTEXT = 1024
+if TYPE_CHECKING:
+    from qiattn.quality.evaluate import Evaluation
+
+_LONGEST_DEFAULT_CONTEXT, _WINDOWS = 1024, 32
+# The search is for long contexts, where a window takes about a minute on a small CPU.
+_LONGEST_SEARCHED_CONTEXT, _SEARCHED_WINDOWS = 8192, 4
 
 _text_option = click.option("--text", type=FILE, required=True, help="A UTF-8 text file.")
 _context_option = click.option(
@@ -38,61 +47,114 @@ _context_option = click.option(
 @click.argument("model")
 @_text_option
 @_context_option
-@click.option("--windows", type=click.IntRange(min=2), default=32, help="The most to score.")
+@click.option(
+    "--windows",
+    type=click.IntRange(min=2),
+    help=f"The most to score.  [default: {_WINDOWS}, or {_SEARCHED_WINDOWS} with --search]",
+)
+@click.option(
+    "--scored",
+    type=click.IntRange(min=1),
+    help="Tokens scored at the end of each window.  "
+    "[default: all, or with --search the last half, up to 1024]",
+)
 @backend_option
 @placement_options
 @setting_options
+@search_options
 @click.option(
     "--limit", type=Number(min=-100), default=2.0, help="Fail if perplexity rises by more percent."
 )
 @click.option("--picture", type=FILE, default="build/heads.png", help="Where the heat maps go.")
+@click.option(
+    "--brief", is_flag=True, help="Skip bfloat16's figures, the rows amplified and the picture."
+)
 @json_option
 def evaluate(
     model: str,
     text: Path,
     context: int | None,
-    windows: int,
+    windows: int | None,
+    scored: int | None,
     backend: str,
     placement: Placement,
     config: Config | Plan,
+    search: Search | None,
     limit: float,
     picture: Path,
+    brief: bool,
     as_json: bool,
 ) -> None:
-    """Measure MODEL's perplexity under QI-Attn, beside softmax's on the same windows."""
+    """Measure how QI-Attn changes MODEL's predictions: perplexity, KL and top-1 agreement.
+
+    With --search it scores what decoding would give, by default in windows of up to 8192 tokens.
+    """
     with notice(LOADING):
         from qiattn.quality import evaluate as quality
         from qiattn.quality.picture import save_heat_maps
         from qiattn.quality.windows import cut_windows, read_corpus
+        from qiattn.torch.attention.searching import LONGEST_UNSEARCHED
         from qiattn.torch.huggingface.language_model import LanguageModel
 
     where = describe_placement(placement)
     corpus = read_corpus(text)
-    check_writable(picture)
+    if not brief:
+        check_writable(picture)
     with opened_backend(backend) as opened:
         loaded = LanguageModel(model, placement)
-        context = context or _default_context(loaded.context)
+        context = context or _default_context(loaded.context, search)
+        if search and context - 1 <= LONGEST_UNSEARCHED:  # the last token is only predicted
+            raise InputError(
+                f"the search reads a cache of up to {LONGEST_UNSEARCHED} tokens whole, so windows "
+                f"of {context} would not measure it: give a longer --context, or leave out --search"
+            )
+        windows = windows or (_SEARCHED_WINDOWS if search else _WINDOWS)
         ids = cut_windows(loaded, corpus, context, windows, least=2)
-        with progress(total=2 * len(ids), unit="window") as bar:
-            found = quality.evaluate(loaded.model, ids, config, opened, bar.update)
+        with progress(total=len(ids), unit="window") as bar:
+            options: dict[str, Any] = {"search": search, "scored": scored, "brief": brief}
+            found = quality.evaluate(loaded.model, ids, config, opened, bar.update, **options)
     result = found.comparison
-    save_heat_maps(found, f"{model}: perplexity {result}", picture)
+    if not brief:
+        save_heat_maps(found, f"{model}: perplexity {result}", picture)
     passed = 100 * result.change <= limit
     if as_json:
         request = {"model": model, "backend": backend, "context": context} | where
-        outcome = {"amplified": found.amplified, "moved": found.moved, "passed": passed}
-        click.echo(json.dumps(request | describe_setting(config) | attrs.asdict(result) | outcome))
+        figures = attrs.asdict(found)
+        outcome = figures.pop("comparison") | figures | {"passed": passed}
+        click.echo(json.dumps(request | describe_setting(config, search) | outcome))
     else:
-        shares = [share for layer in found.amplified for share in layer]
         click.echo(
-            f"Measured on {result.windows} windows of {context} tokens, on {in_words(**where)}"
+            f"Measured on the last {found.scored} tokens of {result.windows} windows of {context}, "
+            f"on {in_words(**where)}"
         )
-        click.echo(
-            f"  softmax  {result.baseline:8.3f}\n  QI-Attn  {result.perplexity:8.3f}  {result}"
-        )
-        click.echo(f"{sum(shares) / len(shares):.1%} of rows were amplified. By head: {picture}")
+        click.echo("\n".join(_summary(found, picture)))
     if not passed:
         raise QiattnError(f"perplexity changed by {result.change:+.2%}: the limit is {limit:g}%")
+
+
+def _summary(found: "Evaluation", picture: Path) -> Iterator[str]:
+    result = found.comparison
+    yield "Perplexity"
+    yield f"  softmax  {result.baseline:8.3f}"
+    yield f"  QI-Attn  {result.perplexity:8.3f}  {result}"
+    yield "Next token, against the unmodified model"
+    yield f"  QI-Attn   KL {found.kl:.5f} nats, top-1 agreement {found.top1:.1%}"
+    if yardstick := found.bfloat16:
+        yield (
+            f"  bfloat16  KL {yardstick.kl:.5f} nats, top-1 agreement {yardstick.top1:.1%}"
+            "  (a yardstick: what that type's rounding alone does)"
+        )
+    if found.fetched:
+        yield (
+            f"The search added a KL of {found.search_kl:.5f} nats, "
+            f"and fetched {found.fetched_share:.1%} of the cache. By key/value head:"
+        )
+        for number, layer in enumerate(found.fetched):
+            yield f"  layer {number:<3}" + "".join(f"{share:7.1%}" for share in layer)
+    if shares := [share for layer in found.amplified for share in layer]:
+        is_sample = found.counted_rows < found.scored
+        sample = f", in a sample of {found.counted_rows} from each window" if is_sample else ""
+        yield f"{sum(shares) / len(shares):.1%} of rows were amplified{sample}. By head: {picture}"
 
 
 @click.command()
@@ -151,5 +213,6 @@ def calibrate(
         )
 
 
-def _default_context(longest: int | None) -> int:
-    return min(longest or _LONGEST_DEFAULT_CONTEXT, _LONGEST_DEFAULT_CONTEXT)
+def _default_context(longest: int | None, search: Search | None = None) -> int:
+    most = _LONGEST_SEARCHED_CONTEXT if search else _LONGEST_DEFAULT_CONTEXT
+    return min(longest or most, most)

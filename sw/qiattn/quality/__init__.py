@@ -1,1 +1,1 @@
-"""What QI-Attn does to a language model's perplexity, and settings that improve it."""
+"""What QI-Attn does to a language model's predictions, and settings that improve them."""

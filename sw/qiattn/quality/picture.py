@@ -12,11 +12,13 @@ from qiattn.quality.evaluate import Evaluation
 
 
 def save_heat_maps(evaluation: Evaluation, title: str, path: Path) -> None:
-    """Draw the rows amplified and the probability moved, by layer and head."""
-    figure = Figure(figsize=(10, 5), layout="constrained")
-    figure.suptitle(title, parse_math=False)
+    """Draw the rows amplified, the probability moved and any share fetched, by layer and head."""
     maps = {"Rows amplified": evaluation.amplified, "Probability moved, mean": evaluation.moved}
-    for axes, (name, layers) in zip(figure.subplots(1, 2), maps.items(), strict=True):
+    if evaluation.fetched:
+        maps["Tokens fetched, by key/value head"] = evaluation.fetched
+    figure = Figure(figsize=(5 * len(maps), 5), layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    for axes, (name, layers) in zip(figure.subplots(1, len(maps)), maps.items(), strict=True):
         values = np.array(list(itertools.zip_longest(*layers, fillvalue=np.nan))).T
         image = axes.imshow(values, aspect="auto", vmin=0, vmax=np.nanmax(values) or 1)
         figure.colorbar(image, format=PercentFormatter(1))
