@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from qiattn import Config
-from qiattn.testbed import bench, stopwatch
+from qiattn.testbed import bench, decoding, stopwatch
 from qiattn.testbed.workloads import Workload
 from qiattn.torch.devices import wait_for
 from qiattn.torch.huggingface import language_model
@@ -37,7 +37,7 @@ def log(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(device=device))
     monkeypatch.setattr(torch.cuda, "synchronize", lambda _: entries.append("wait"))
     monkeypatch.setattr(bench, "stopwatch_for", lambda _: stopwatch.stopwatch_for(GPU))
-    for module in (bench, language_model):
+    for module in (bench, decoding, language_model):
         monkeypatch.setattr(module, "wait_for", lambda _: wait_for(GPU))
     return entries
 

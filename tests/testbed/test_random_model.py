@@ -60,5 +60,6 @@ def test_one_that_cannot_fit_is_refused(monkeypatch):
     monkeypatch.setattr(random_model, "MEMORY_LIMIT", 16 << 30)
     options = ["--prompt-tokens=16384", "--dtype=float16", *QUICKLY]
     # 12.6 GiB of weights would fit, but not with 8 GiB of cache.
-    assert "needs 20.6 GiB" in invoke("bench", "llama-2-7b", *options, code=1)
+    # 12.6 GiB of weights, and a cache of 8 for each variant.
+    assert "needs 28.6 GiB" in invoke("bench", "llama-2-7b", *options, code=1)
     assert not Path("run").exists()

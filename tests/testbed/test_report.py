@@ -38,6 +38,7 @@ def bench(tmp_path):
         workload = Workload(name=options["workload"], limit_ms=50, allowed_percent=2, new_tokens=1)
         settings = {"model": model, "backend": backend, "config": attrs.asdict(Config())}
         settings["workload"] = attrs.asdict(workload)
+        settings |= {"search": {"level": more["level"]}} if "level" in more else {}
         run = Run(folder=tmp_path / name, kind="bench", basis=basis, settings=settings, machine={})
         run.finish()
         rng, samplers = np.random.default_rng(1), (Sampler("softmax"), Sampler("qiattn"))
@@ -66,9 +67,10 @@ def project(tmp_path):
 def quality(tmp_path):
     """Stores what eval would, as Windows PowerShell's Out-File does."""
 
-    def store(change, *, model="m", margin=0.002, **setting):
+    def store(change, *, model="m", margin=0.002, level=None, **setting):
         path = tmp_path / f"quality{len(list(tmp_path.glob('quality*')))}.json"
         stored = {"model": model, "context": 128, "config": attrs.asdict(Config(**setting))}
+        stored |= {} if level is None else {"search": {"level": level}}
         stored |= {"change": change, "interval": [change - margin, change + margin]}
         path.write_text(json.dumps(stored | {"passed": change <= 0.02}) + "\r\n", "utf-8-sig")
         return path
@@ -154,6 +156,19 @@ def test_quality_counts_only_for_its_own_model_and_setting(bench, project, quali
     assert advice_on(fast, known=[bad]).finding.verdict == "softmax"
     advice = advice_on(fast, known=[bad, good])
     assert (advice.finding.verdict, advice.finding.quality.path) == ("offload", good)
+
+
+def test_the_search_is_advised_by_name_and_on_its_own_quality(bench, project, quality):
+    plain, searching = bench(18, name="plain"), bench(10, level=2.0)
+    others = [quality(0.05), quality(0.05, level=8.0)]
+    advice = advice_on(plain, searching, known=others)
+    assert advice.headline == "Search on the host, once quality is checked"
+    assert "searching at level 2" in advice.finding.timed.title
+    assert "eval --level 2 --json" in advice.reasons["Quality"]
+    own = [quality(0.05, level=2.0)]
+    assert advice_on(plain, searching, known=own).finding.verdict == "host"
+    of_search = [quality(0, model="tinyllama", level=2.0)]
+    assert advice_on(project("board"), known=of_search).finding.quality is None
 
 
 def test_the_verdict_turns_at_the_stated_link_speed(project):

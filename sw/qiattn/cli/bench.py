@@ -19,6 +19,7 @@ from qiattn.cli.options import (
     json_option,
     placement_options,
     run_folder_option,
+    search_options,
     setting_options,
     those_given,
 )
@@ -28,6 +29,8 @@ from qiattn.errors import InputError
 from qiattn.placement import Placement
 from qiattn.plan import Plan
 from qiattn.progress import LOADING, notice, progress
+from qiattn.search import Search
+from qiattn.texts import STORY
 
 if TYPE_CHECKING:
     from qiattn.runs.store import Run
@@ -40,7 +43,8 @@ _RUN_OPTIONS = [
     click.option(
         "--workload",
         default="dialogue",
-        help="dialogue, code, summarisation, long-form-qa, or a TOML file.",
+        help="dialogue, code, summarisation, long-form-qa, long-4k, long-8k, long-16k, "
+        "or a TOML file.",
     ),
     click.option("--requests", type=click.IntRange(2, 1_000_000), help="How many to time."),
     click.option("--rate", type=_POSITIVE, help="Requests a second."),
@@ -88,16 +92,19 @@ def _run_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.argument("model")
 @backend_option
 @placement_options
+@click.option("--text", type=Path, help="For the prompts.  [default: a story of 250 words]")
 @click.option("--prompt-tokens", type=int, help="In place of the workload's.")
 @click.option("--new-tokens", type=int, help="In place of the workload's.")
 @click.option("--batch", type=int, help="In place of the workload's.")
 @click.option("--warm-up", type=click.IntRange(min=1), default=3, help="Untimed requests.")
 @_run_options
 @setting_options
+@search_options
 def bench(
     model: str,
     backend: str,
     placement: Placement,
+    text: Path | None,
     warm_up: int,
     workload: "Workload",
     requests: int | None,
@@ -105,40 +112,47 @@ def bench(
     folder: Path,
     as_json: bool,
     config: Config | Plan,
+    search: Search | None,
     **sizes: Any,
 ) -> None:
     """Time MODEL with QI-Attn beside softmax, on 100 requests by default.
+
+    A prompt of over 1,024 tokens is prefilled once, and then 20 requests reuse its cache.
 
     MODEL is a Hugging Face name or a folder. Or it is tinyllama, phi-3-mini or llama-2-7b, which
     are made with random weights and need no download.
     """
     with notice(LOADING):
+        from qiattn.quality.windows import read_corpus
         from qiattn.runs.store import Run
         from qiattn.testbed.bench import Bench
         from qiattn.testbed.random_model import RandomModel, is_preset
         from qiattn.torch.huggingface.language_model import LanguageModel
 
     workload = attrs.evolve(workload, **those_given(sizes))
+    corpus = read_corpus(text) if text else STORY
     is_random = is_preset(model)
     subject = describe_placement(placement) | {"random_weights": is_random}
     with opened_backend(backend) as opened:
         loaded = (
-            RandomModel(model, placement, workload)
+            RandomModel(model, placement, workload, caches=2 if workload.shared_tokens else 1)
             if is_random
             else LanguageModel(model, placement)
         )
-        timed = Bench(loaded, config, opened)
-        with notice("Warming up"):
+        timed = Bench(loaded, config, opened, search, corpus)
+        with notice("Prefilling and warming up" if workload.shared_tokens else "Warming up"):
             laid_out = timed.requests(workload, arrivals, requests, warm_up)
         settings: dict[str, Any] = {"model": loaded.name, "backend": backend.partition("://")[0]}
-        settings |= subject | describe_setting(config)
+        settings |= subject | describe_setting(config, search) | {"text": text and text.name}
         settings |= {"workload": attrs.asdict(workload), "arrivals": attrs.asdict(arrivals)}
         basis: Any = "simulator" if opened and opened.simulated else "measured"
         with recording(Run.create(folder, "bench", basis, settings)) as run:
+            run.details = timed.details
+            run.save()
             pairs = timed.run(workload, laid_out)
             for pair in progress(pairs, total=len(laid_out), unit="request"):
                 run.add(pair)
-    _show(run, as_json, **subject)
+    _show(run, as_json, **subject, search=run.setting("search"))
 
 
 @click.command()

@@ -25,7 +25,7 @@ def report(
     dollars_per_hour: float,
     as_json: bool,
 ) -> None:
-    """Show runs on one page, and advise on softmax, QI-Attn or offload.
+    """Show runs on one page, and advise on softmax, QI-Attn, the search or offload.
 
     RUNS are folders from bench, project or sweep, or folders of them, such as runs/.
     """

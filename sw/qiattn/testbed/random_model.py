@@ -29,15 +29,20 @@ def is_preset(name: str) -> bool:
 
 
 class RandomModel:
-    """One of the paper's models, made on its device. It is refused if ``workload`` cannot fit."""
+    """One of the paper's models, made on its device.
+
+    It is refused if its weights and that many ``caches`` of the workload's size cannot fit.
+    """
 
     #: Rotary positions need no table, so only memory limits the context.
     context = None
 
-    def __init__(self, name: str, placement: Placement, workload: Workload) -> None:
+    def __init__(
+        self, name: str, placement: Placement, workload: Workload, caches: int = 1
+    ) -> None:
         self.name = name.lower()
         device, dtype = checked_device(placement.device), getattr(torch, placement.dtype)
-        needed, room = least_bytes(self.name, dtype, workload), _room_on(device)
+        needed, room = least_bytes(self.name, dtype, workload, caches), _room_on(device)
         if needed > room:
             raise InputError(
                 f"{self.name} in {placement.dtype} needs {needed / 2**30:,.1f} GiB for its weights "
@@ -67,10 +72,10 @@ def build(name: str, device: torch.device, dtype: torch.dtype) -> Any:
         return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
-def least_bytes(name: str, dtype: torch.dtype, workload: Workload) -> int:
-    """The memory of the weights, and of one request's cache. Activations come on top."""
+def least_bytes(name: str, dtype: torch.dtype, workload: Workload, caches: int = 1) -> int:
+    """The memory of the weights, and of that many requests' caches. Activations come on top."""
     weights: int = build(name, torch.device("meta"), dtype).num_parameters()
-    tokens = workload.batch * (workload.prompt_tokens + workload.new_tokens)
+    tokens = caches * workload.batch * (workload.prompt_tokens + workload.new_tokens)
     return (weights + SHAPES[name].cached_numbers(tokens)) * dtype.itemsize
 
 

@@ -12,6 +12,11 @@ BASES = {
     "simulator": "Measured on a simulator: these are not a board's times",
     "projected": "Projected from stated figures and a simulated scheduler, not measured",
 }
+REPEATED = (
+    "The text was repeated to fill a prompt, so attention is not a real text's: "
+    "give a longer one with --text."
+)
+TOO_SHORT = "A context was so short that it was read whole, and not searched."
 
 
 def has_random_weights(run: Run) -> bool:
@@ -30,12 +35,31 @@ def title(run: Run) -> str:
     if run.kind == "bench":
         where = in_words(run.setting("device"), run.setting("dtype"), run.setting("gpu"))
         workload = settings["workload"]["name"]
-        return f"{model_label(run)} on {settings['backend']}, {workload}, {where}"
+        search = run.setting("search")
+        how = f", searching at level {search['level']:g}" if search else ""
+        return f"{model_label(run)} on {settings['backend']}{how}, {workload}, {where}"
     deployment = settings["deployment"]
     shared, link = deployment["shared_load"], deployment["link"]["name"]
     return f"{settings['model']} at {deployment['context']:,} tokens, link: {link}" + (
         f", {shared:.0%} shared under {deployment['policy']}" if shared else ""
     )
+
+
+def caveats(run: Run) -> dict[str, str]:
+    """What a bench's times leave out or cannot show, by topic."""
+    details, found = run.details, {}
+    if shared := details.get("shared_tokens"):
+        found["Prefill"] = (
+            f"The first {shared:,} tokens were prefilled once, in "
+            f"{details['softmax_prefill_s']:.3g} s by softmax and "
+            f"{details['qiattn_prefill_s']:.3g} s by QI-Attn. Every request reused that cache, "
+            "so its times hold only the rest of its prompt and its new tokens."
+        )
+    if details.get("prompt_repeated"):
+        found["Text"] = REPEATED
+    if details.get("too_short_to_search"):
+        found["Search"] = TOO_SHORT
+    return found
 
 
 def table(run: Run, summary: Summary) -> pd.DataFrame:
@@ -59,6 +83,7 @@ def describe(run: Run, summary: Summary) -> str:
         f"The limit is {workload['limit_ms']:g} ms ({workload['measure'].replace('_', ' ')}), "
         f"which {workload['allowed_percent']:g}% may pass.",
         table(run, summary).to_string(),
+        *caveats(run).values(),
     ]
     lines += [
         f"Requests come faster than {name} serves them, so its waits grow with the run's length."

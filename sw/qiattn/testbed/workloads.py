@@ -9,10 +9,15 @@ import tomllib
 
 from qiattn.errors import InputError
 from qiattn.files import read_text
+from qiattn.search import PAGE
 
 #: What the limit applies to. Each counts the time that a request waits.
 MEASURES = ("per_token", "first_token", "request")
 MAX_TOKENS, MAX_BATCH = 1 << 20, 1024
+#: Requests with longer prompts than this share one prefill, and have only their last tokens anew.
+LONGEST_SHORT_PROMPT, OWN_TOKENS = 1024, 16
+#: The first new token comes from the prompt. Of the decode steps after it, one then fills a page.
+LONG_NEW_TOKENS = PAGE + 1
 _MAX_FILE_BYTES = 1 << 20
 
 
@@ -49,6 +54,15 @@ class Workload:
     batch: int = attrs.field(default=1, validator=_within(1, MAX_BATCH, int))
     measure: str = attrs.field(default="per_token", converter=_measure)
 
+    @property
+    def shared_tokens(self) -> int:
+        """The start of a long prompt, which is prefilled once and is in no request's time.
+
+        A limit on the first token or the whole request is about the prefill, so none is shared.
+        """
+        is_shared = self.prompt_tokens > LONGEST_SHORT_PROMPT and self.measure == "per_token"
+        return self.prompt_tokens - OWN_TOKENS if is_shared else 0
+
     def latency(self, wait_s: float, first_token_s: float, between_s: list[float]) -> float:
         """What the limit is held against, in seconds."""
         if self.measure == "first_token":
@@ -79,6 +93,13 @@ PRESETS = {
         ("summarisation", 200, 5, 768),
         ("long-form-qa", 500, 8, 992),
     )
+}
+# The paper has no limit for a long context, so these take its most lenient.
+PRESETS |= {
+    name: attrs.evolve(
+        PRESETS["long-form-qa"], name=name, prompt_tokens=prompt, new_tokens=LONG_NEW_TOKENS
+    )
+    for name, prompt in (("long-4k", 4000), ("long-8k", 8000), ("long-16k", 16000))
 }
 
 

@@ -1,4 +1,4 @@
-"""Softmax, QI-Attn on the host, or offload: the rules, and the reasons that they give."""
+"""Softmax, QI-Attn or the search on the host, or offload: the rules, and their reasons."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
@@ -9,14 +9,22 @@ from qiattn.testbed.intervals import Estimate
 from qiattn.testbed.report.loading import BASES, NAMES, Timed
 from qiattn.testbed.report.quality import Quality, quality_of
 from qiattn.testbed.summary import Variant
-from qiattn.testbed.terminal import has_random_weights, model_label
+from qiattn.testbed.terminal import caveats, has_random_weights, model_label
+from qiattn.testbed.workloads import LONGEST_SHORT_PROMPT
 
-Verdict = Literal["softmax", "host", "offload", "none"]
+Verdict = Literal["softmax", "host", "search", "offload", "none"]
 VERDICTS = {
     "softmax": "Use softmax",
     "host": "Use QI-Attn on the host",
+    "search": "Search on the host",
     "offload": "Offload",
     "none": "No advice",
+}
+# The verdicts for QI-Attn, and what each calls it.
+_ADVISED = {
+    "host": "QI-Attn on the host",
+    "search": "The search on the host",
+    "offload": "Offloading",
 }
 #: A smaller change of speed or of p95 is not acted on, however sure it is.
 MARGIN = 0.01
@@ -63,7 +71,7 @@ class Advice:
     @property
     def headline(self) -> str:
         """The verdict in words, with its condition if it has one."""
-        unchecked = self.finding.verdict in ("host", "offload") and not self.finding.quality
+        unchecked = self.finding.verdict in _ADVISED and not self.finding.quality
         return VERDICTS[self.finding.verdict] + (", once quality is checked" if unchecked else "")
 
     def as_json(self) -> dict[str, Any]:
@@ -75,6 +83,7 @@ class Advice:
             "why": why,
             "run": str(timed.run.folder),
             "basis": timed.run.basis,
+            "search": timed.run.setting("search"),
             "bottleneck": timed.bottleneck,
             "break_even_mb_s": timed.board and timed.board.break_even_mb_s,
             "break_even_host_logits_per_s": timed.board
@@ -106,8 +115,8 @@ def judge(timed: Timed, quality: Quality | None) -> Finding:
     def finding(verdict: Verdict, why: str) -> Finding:
         return Finding(timed, verdict, why, quality)
 
-    place: Verdict = "offload" if timed.offloaded else "host"
-    name = "Offloading" if timed.offloaded else "QI-Attn on the host"
+    place: Verdict = "offload" if timed.offloaded else "search" if timed.searches else "host"
+    name = _ADVISED[place]
     faster, slower = _compared(timed)
     if timed.simulated:
         return finding(
@@ -157,7 +166,7 @@ def _meets(timed: Timed, name: str) -> bool:
 
 def _merit(finding: Finding) -> tuple[float, ...]:
     timed = finding.timed
-    advised = finding.verdict in ("host", "offload")
+    advised = finding.verdict in _ADVISED
     return (
         finding.verdict != "none",
         advised,
@@ -177,6 +186,7 @@ def _reasons(best: Finding, findings: list[Finding]) -> dict[str, str]:
             f"Tokens a second change by {_change(summary.speed_change)}, and p95 goes from "
             f"{p95[0]} to {p95[1]} ms ({BASES[timed.run.basis]})."
         )
+        reasons |= caveats(timed.run)
         reasons["Objective"] = _objective(timed)
         reasons["Bottleneck"] = (
             f"With QI-Attn, {part_name(timed, part)}: {milliseconds(parts_s[part])} ms, or "
@@ -185,6 +195,8 @@ def _reasons(best: Finding, findings: list[Finding]) -> dict[str, str]:
         reasons["Break-even"] = _break_even([each.timed for each in (best, *findings)])
         if all(each.timed.offloaded for each in findings):
             reasons["Not tried"] = "QI-Attn on the host: run qiattn bench."
+        elif timed.context > LONGEST_SHORT_PROMPT and not any(f.timed.searches for f in findings):
+            reasons["Not tried"] = "The search on the host: run qiattn bench --search."
     return reasons | {"Quality": _quality(best)}
 
 
@@ -225,7 +237,9 @@ def _quality(finding: Finding) -> str:
     if has_random_weights(finding.timed.run):
         return "Unknown: a model with random weights has no quality to measure."
     if not (quality := finding.quality):
-        return "Unknown: give this model's qiattn eval --json to --quality."
+        search = finding.timed.run.setting("search")
+        options = f"--level {search['level']:g} --json" if search else "--json"
+        return f"Unknown: give this model's qiattn eval {options} to --quality."
     limit = "within" if quality.passed else "past"
     return (
         f"With the setting in {quality.path.name}, perplexity changes by "

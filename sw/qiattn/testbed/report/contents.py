@@ -47,6 +47,7 @@ class Report:
         timed.sort(key=lambda each: (each.model, each.workload.name, each.context))
         notes += [
             f"{quality.path} is not used: no run has its model, {quality.model}, and its setting"
+            + (" and search" if "search" in quality.setting else "")
             for quality in known
             if not any(map(quality.speaks_for, timed))
         ]
@@ -70,6 +71,7 @@ class Report:
             "runs": [
                 named(each)
                 | {"title": each.title, "bottleneck": each.bottleneck}
+                | {"search": each.run.setting("search")}
                 | each.summary.as_json()
                 for each in self.timed
             ],

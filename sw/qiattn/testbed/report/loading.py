@@ -133,6 +133,11 @@ class Timed:
         )
 
     @property
+    def searches(self) -> bool:
+        """Whether QI-Attn decoded by the search."""
+        return bool(self.run.setting("search"))
+
+    @property
     def simulated(self) -> bool:
         """Whether QI-Attn's times are a simulator's own, and so evidence of nothing."""
         return self.run.basis == "simulator"

@@ -36,7 +36,8 @@ class Quality:
         try:
             stored = json.loads(text)
             change = Estimate(*map(float, (stored["change"], *stored["interval"])))
-            if not (setting := _setting(stored)) or not isinstance(stored["passed"], bool):
+            setting = _setting(stored)
+            if not setting.keys() - {"search"} or not isinstance(stored["passed"], bool):
                 raise ValueError("it has no setting, or no verdict")
             return cls(
                 path=path,
@@ -55,11 +56,13 @@ class Quality:
         return self.passed and self.change.high < 0
 
     def speaks_for(self, timed: Timed) -> bool:
-        """A bench needs its own model and setting. A projection holds for any setting."""
+        """A bench needs its own model, setting and search. A projection holds for any setting."""
         if has_random_weights(timed.run):
             return False
         if timed.run.kind == "bench":
             return self.model == timed.model and self.setting == _setting(timed.run.settings)
+        if "search" in self.setting:  # a projection is of the operator alone
+            return False
         preset = timed.model.lower()
         return self.model == timed.model or (preset in SHAPES and preset in self.model.lower())
 
@@ -76,4 +79,4 @@ def quality_of(timed: Timed, known: Sequence[Quality]) -> Quality | None:
 
 
 def _setting(stored: dict[str, Any]) -> dict[str, Any]:
-    return {name: stored[name] for name in ("config", "plan") if name in stored}
+    return {name: stored[name] for name in ("config", "plan", "search") if stored.get(name)}
