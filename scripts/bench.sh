@@ -1,6 +1,7 @@
 #!/bin/sh
 # Usage: bench.sh FOLDER [TEXT], from the checkout. Makes the figures of docs/paper.md, and checks
-# the speed targets. Every step runs, and then it fails if any did.
+# the speed targets. Every step runs, and then it fails if any did. The search is timed only on a
+# TEXT, because what it fetches from a repeated story is not typical.
 set -u
 runs=$1/runs
 model=distilbert/distilgpt2
@@ -31,5 +32,12 @@ done
 for study in overshoot negative needle; do
     step qiattn sweep $study -o "$runs/$study"
 done
+if [ -n "${2:-}" ]; then
+    step qiattn bench HuggingFaceTB/SmolLM2-135M --workload long-8k --search --text "$2" \
+        --warm-up 1 -o "$runs/search"
+    step qiattn sweep level --text "$2" --set level=1,4 -o "$runs/level"
+fi
+step qiattn sweep needle --search --set context=4000 --set retrieval=false --set difficulty=easy \
+    --set questions=2 --set requests=12 -o "$runs/needle-search"
 step qiattn report "$runs" -o "$1/report.html"
 [ -z "$failed" ] || { echo "These failed, or missed a target:$failed" >&2; exit 1; }

@@ -13,13 +13,15 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import torch
 from distributed import LocalCluster
 
 from qiattn.runs.store import Run
-from qiattn.testbed.sweep import language, workers
+from qiattn.testbed.sweep import language, needle, workers
 from qiattn.testbed.sweep.folder import held
 from qiattn.testbed.sweep.present import sections
-from qiattn.torch.huggingface.language_model import Continuation, LanguageModel
+from qiattn.texts import STORY
+from qiattn.torch.huggingface.language_model import LanguageModel
 from running import invoke, run
 
 SMALL = ["overshoot", "--set=context=16", "--set=order=fixed", "--set=iterations=0,1,2,3"]
@@ -165,16 +167,64 @@ def test_ready_made_studies(study, changes, points, heading, tiny_language_model
 
 
 def test_the_needle_scores_each_variants_own_answer(tiny_language_model, in_process, monkeypatch):
-    def read_only_under_softmax(loaded, prompt, _, on_token):
-        on_token()
-        code = prompt.partition(prompt.rpartition("Answer: ")[2])[2][:4]
-        is_ours = loaded.model.config._attn_implementation.startswith("qiattn")
-        return Continuation(" 0" if is_ours else code, 1)
+    tokenizer = LanguageModel(tiny_language_model).tokenizer
 
-    monkeypatch.setattr(LanguageModel, "generate", read_only_under_softmax)
+    def read_only_under_softmax(model, ids, _):
+        prompt = tokenizer.decode(ids[0])
+        code = prompt.partition(prompt.rpartition("Answer: ")[2])[2][:4]
+        is_ours = model.config._attn_implementation.startswith("qiattn")
+        return iter(torch.tensor(tokenizer(" 000" if is_ours else code).input_ids))
+
+    monkeypatch.setattr(needle, "greedy", read_only_under_softmax)
     sweep("needle", tiny_language_model, "--set=context=600", "--set=requests=3")
     samples = stored().samples()
     assert (set(samples["softmax_accuracy"]), set(samples["qiattn_accuracy"])) == ({1}, {0})
+    assert set(samples["accuracy_change"]) == {-1}
+
+
+def test_every_token_of_an_answer_is_searched_for(tiny_language_model, in_process, calls):
+    axes = ["context=900", "difficulty=hard", "retrieval=false", "questions=3", "requests=5"]
+    output = sweep("needle", tiny_language_model, "--level=3", *(f"--set={a}" for a in axes))
+    assert len([n for n in calls.fed if n > 700]) == 2 * 2  # haystacks, and variants
+    # An answer is four bytes long. The warm-up's context is shorter than these.
+    assert [level for level, tokens in calls.searched if tokens > 700] == [3] * 5 * 4
+    assert "searches at 1 of the points, at level 3" in output
+    assert "not searched" not in output
+
+
+def test_the_level_study_trades_fetching_for_kl(tiny_language_model, in_process):
+    assert "give --text" in sweep("level", code=1)
+    Path("text").write_text(3 * STORY)
+    axes = ["level=0,64", "context=1100", "scored_tokens=16", "scored_tail=8", "requests=2"]
+    command = ["level", tiny_language_model, "--text=text", *(f"--set={a}" for a in axes)]
+    assert "only on the torch backend" in sweep(*command, "--backend=model", code=1)
+    output = sweep(*command, "--search", "--set=new_tokens=2")
+    exact, coarse = stored().samples().to_dict("records")
+    assert exact["fetched_share"] == 1 > coarse["fetched_share"]
+    assert exact["search_kl"] < 1e-8 < coarse["search_kl"]
+    assert "first 1,084 tokens of long prompts were prefilled once" in output
+    assert "over 16 tokens of text" in output
+    assert "repeated" not in output
+    assert Path("run/figure-1.png").exists()
+
+
+def test_points_with_and_without_the_search_share_a_table(tiny_language_model, in_process):
+    command = ["threshold", tiny_language_model, *ONE_POINT, "--set=search=false,true"]
+    plain, searching = sweep(*command, "--json")["points"]
+    assert (plain["kl"], searching["fetched_share"]) == (None, 1)
+    output = sweep(*command)
+    assert "nan" not in output
+    assert "not searched" in output
+
+
+def test_a_sweep_from_before_the_search_resumes_without_it(tiny_language_model, in_process):
+    command = ["threshold", tiny_language_model, *ONE_POINT, "--set=weight=0.1,0.4"]
+    sweep(*command)
+    old = {k: v for k, v in first_sample().items() if k not in ("search", "level", "scored_tail")}
+    Path("run/samples.jsonl").write_text(json.dumps(old) + "\n")
+    assert "searches" not in sections(stored())[0].text
+    assert "differs in its grids" in sweep(*command, "--search", code=1)
+    assert [each["search"] for each in sweep(*command, "--json")["points"]] == [False, False]
 
 
 def test_a_size_that_cannot_run_is_refused_first(tiny_language_model, in_process):

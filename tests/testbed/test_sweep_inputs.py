@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from qiattn import InputError
-from qiattn.testbed.sweep.haystack import make_task, retrieve
+from qiattn.testbed.sweep.haystack import make_tasks, retrieve
 from qiattn.testbed.sweep.presets import load_study
 
 CLEAN = 'measure = ["quality"]\norder = "fixed"\nweight = [0.5, 1.0]\nscored_tokens = [64, 128]\n'
@@ -41,6 +41,8 @@ def test_grids_add_to_the_shared_axes_and_no_point_repeats(study_of):
         (CLEAN + "context = 1", "context must be from 2"),
         (CLEAN + "iterations = 1.5", "a whole number"),
         (CLEAN + "threshold = nan", "threshold must be"),
+        (CLEAN + "level = -1", "level must be"),
+        (CLEAN + "scored_tail = 128", "scored_tail must be from 0 to 127"),
         (CLEAN + "grid = 3", "must be a table"),
         (CLEAN + "Weight = 1", "given twice"),
         (CLEAN + "context = [", "mine.toml"),
@@ -55,13 +57,32 @@ def test_a_bad_study_names_its_fault(study_of, text, cause):
 @pytest.mark.parametrize(("difficulty", "codes"), [("easy", 1), ("medium", 5), ("hard", 7)])
 def test_a_task_fills_its_context_and_has_one_answer(difficulty, codes):
     for number in range(20):
-        task = make_task(number, difficulty, 1000, len)
+        (task,) = make_tasks(number, difficulty, 1000, len)
         text = task.prompt(task.passages)
         assert 940 < len(text + task.answer) <= 1000
         assert sum("code" in passage for passage in task.passages) == codes
         assert text.count(task.answer) == 1
         assert task.needle == f"{task.question.partition('Answer: ')[2]}{task.answer}."
         assert task.needle in retrieve(task.passages, task.question)
+
+
+@pytest.mark.parametrize("difficulty", ["easy", "hard"])
+def test_each_question_on_a_haystack_has_its_own_needle(difficulty):
+    tasks = make_tasks(0, difficulty, 1000, len, questions=9)
+    assert len({task.question for task in tasks}) == len({task.answer for task in tasks}) == 9
+    for task in tasks:
+        assert task.passages == tasks[0].passages
+        assert task.passages.count(task.needle) == 1
+        assert len(task.prompt(task.passages) + task.answer) <= 1000
+
+
+def test_a_level_implies_the_search_and_means_nothing_without_it(study_of):
+    def searches(axes):
+        points = study_of(f'measure = "latency"\nlevel = [1, 4]\n{axes}').points()
+        return [point["search"] and point["level"] for point in points]
+
+    assert searches("") == [1, 4]
+    assert searches("search = [false, true]") == [False, 1, 4]
 
 
 def test_presenting_needs_no_torch():

@@ -8,9 +8,16 @@ from typing import Any
 import attrs
 import click
 
-from qiattn.cli.options import FOLDER, backend_option, json_option, placement_options
+from qiattn.cli.options import (
+    FOLDER,
+    backend_option,
+    json_option,
+    placement_options,
+    search_options,
+)
 from qiattn.errors import InputError
 from qiattn.placement import DEFAULT_PLACEMENT, Placement
+from qiattn.search import Search
 from qiattn.texts import STORY
 
 _MAX_WORKERS, _MAX_TIMEOUT_S = 256, 1_000_000
@@ -19,9 +26,12 @@ _MAX_WORKERS, _MAX_TIMEOUT_S = 256, 1_000_000
 @click.command()
 @click.argument("name", metavar="STUDY")
 @click.argument("model", required=False)
-@click.option("--text", type=Path, help="For perplexity.  [default: a story of 250 words]")
+@click.option(
+    "--text", type=Path, help="For perplexity and prompts.  [default: a story of 250 words]"
+)
 @backend_option
 @placement_options
+@search_options
 @click.option("--set", "changes", multiple=True, metavar="AXIS=A,B", help="In place of an axis.")
 @click.option(
     "--workers",
@@ -45,6 +55,7 @@ def sweep(
     text: Path | None,
     backend: str,
     placement: Placement,
+    search: Search | None,
     changes: tuple[str, ...],
     workers: int | None,
     dask: str | None,
@@ -54,25 +65,29 @@ def sweep(
 ) -> None:
     """Measure MODEL at each point of a grid.
 
-    STUDY is ablation, overshoot, threshold, negative, needle, or a TOML file. MODEL is
-    distilgpt2 by default, or SmolLM2-135M for the needle.
+    STUDY is ablation, overshoot, threshold, negative, needle, level, or a TOML file. MODEL is
+    distilgpt2 by default, or SmolLM2-135M for needle and level. --search is short for
+    --set search=true, and --level 4 for --set level=4.
     """
     from qiattn.runs.sections import conclude
     from qiattn.runs.store import holds_samples, new_folder
+    from qiattn.testbed.sweep.folder import stored_points
     from qiattn.testbed.sweep.job import Job
     from qiattn.testbed.sweep.presets import default_model, load_study
     from qiattn.testbed.sweep.runner import run_sweep
     from qiattn.testbed.sweep.workers import dask_workers, local_workers
 
-    study = load_study(name, has_text=text is not None).changed(changes)
+    study = load_study(name, has_text=text is not None).changed([*_shorthand(search), *changes])
+    if backend != "torch" and any(point.get("search") for point in study.points()):
+        raise InputError("the search runs only on the torch backend: leave out --backend")
     if model and not study.needs_model:
         raise InputError(f"{study.name} uses no model: leave out {model}")
     if placement != DEFAULT_PLACEMENT and not study.needs_model:
         raise InputError(f"{study.name} uses no model: leave out --device and --dtype")
-    if text and "quality" not in study.measure:
-        raise InputError(f"{study.name} measures no perplexity: leave out --text")
+    if text and not {"quality", "latency"} & set(study.measure):
+        raise InputError(f"{study.name} reads no text: leave out --text")
     model = (model or default_model(study)) if study.needs_model else None
-    corpus, described = _corpus(text) if "quality" in study.measure else ("", None)
+    corpus, described = _corpus(text) if text or "quality" in study.measure else (STORY, None)
     settings = {"study": study.name, "measure": study.measure, "grids": study.grids}
     settings |= {"model": model or "", "backend": backend.partition("://")[0]}
     settings |= attrs.asdict(placement)
@@ -97,11 +112,21 @@ def sweep(
             click.echo(f"Finished points are kept: run this again with -o {folder}", err=True)
         raise
     if as_json:
-        points = run.samples().sort_values("point").to_dict("records")
+        table = stored_points(run, study)
+        points = table.astype(object).where(table.notna(), None).to_dict("records")
         found = {"run": str(folder), "study": study.name, "basis": run.basis}
         click.echo(json.dumps(found | attrs.asdict(placement) | {"points": points}))
     else:
         click.echo(conclude(run, as_json))
+
+
+def _shorthand(search: Search | None) -> list[str]:
+    """The axes that ``--search`` and ``--level`` set. The first leaves a study its own levels."""
+    if search is None:
+        return []
+    source = click.get_current_context().get_parameter_source("level")
+    has_level = source != click.core.ParameterSource.DEFAULT
+    return ["search=true", *([f"level={search.level}"] if has_level else [])]
 
 
 def _corpus(path: Path | None) -> tuple[str, dict[str, Any]]:

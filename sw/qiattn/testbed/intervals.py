@@ -71,3 +71,9 @@ def exact_rate(events: np.ndarray) -> Estimate:
     low = betaincinv(hits, misses + 1, _TAIL) if hits else 0
     high = betaincinv(hits + 1, misses, 1 - _TAIL) if misses else 1
     return Estimate(hits / len(events), float(low), float(high))
+
+
+def exact_change(before: np.ndarray, after: np.ndarray) -> Estimate:
+    """The change in the rate of paired events, from the exact bounds of those gained and lost."""
+    gained, lost = exact_rate(after & ~before), exact_rate(before & ~after)
+    return Estimate(gained.value - lost.value, gained.low - lost.high, gained.high - lost.low)

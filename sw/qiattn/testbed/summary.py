@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from qiattn.errors import InputError
-from qiattn.testbed.intervals import Estimate, Resamples, exact_rate
+from qiattn.testbed.intervals import Estimate, Resamples, exact_change, exact_rate
 
 VARIANTS = ("softmax", "qiattn")
 #: Where a request's time goes. Each is a column, with ``_s`` after it.
@@ -60,8 +60,7 @@ def summarise(samples: pd.DataFrame, limit_ms: float) -> Summary:
     resamples = Resamples(count)
     plain, ours = both = [_Figures.of(table, limit_ms, resamples) for table in tables]
     # Resampling cannot see a kind of request that never came, so each gets its exact bound too.
-    worse, better = map(exact_rate, (ours.late & ~plain.late, plain.late & ~ours.late))
-    exact = worse.low - better.high, worse.high - better.low
+    exact = exact_change(plain.late, ours.late)[1:]
     return Summary(
         requests=int(count),
         variants=dict(zip(VARIANTS, map(_variant, tables, both), strict=True)),

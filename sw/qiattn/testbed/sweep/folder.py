@@ -6,11 +6,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from filelock import FileLock, Timeout
 
 from qiattn.errors import InputError
 from qiattn.files import check_writable
 from qiattn.runs.store import DESCRIPTION, SAMPLES, Run, check_unused, holds_run
+from qiattn.testbed.sweep.study import Study
 
 
 @contextmanager
@@ -51,3 +53,12 @@ def earlier_run(folder: Path, settings: dict[str, Any]) -> Run | None:
     # The next sample would be joined to a torn last line.
     os.truncate(samples, samples.read_bytes().rfind(b"\n") + 1)
     return run
+
+
+def stored_points(run: Run, study: Study) -> pd.DataFrame:
+    """The finished points in order. One that was stored before an axis existed has its default."""
+    samples, points = run.samples(), study.points()
+    if samples.empty:
+        return samples
+    samples = samples.sort_values("point", ignore_index=True)
+    return samples.assign(**pd.DataFrame(points).reindex(samples["point"]).to_dict("list"))

@@ -37,27 +37,30 @@ class Task(NamedTuple):
         return f"{' '.join(passages)}\n{self.question}"
 
 
-def make_task(number: int, difficulty: str, context: int, count: Callable[[str], int]) -> Task:
-    """A task of up to ``context`` tokens, answer included. Its number fixes its needle."""
+def make_tasks(
+    number: int, difficulty: str, context: int, count: Callable[[str], int], questions: int = 1
+) -> list[Task]:
+    """Tasks on one haystack, each of up to ``context`` tokens, answer included.
+
+    The number fixes the needles. Further questions ask for the distractors, and then for codes
+    that are added for them.
+    """
     rng = np.random.default_rng(number)
     names = list(itertools.product(_COLOURS, _THINGS))
     wanted, *others = (names[each] for each in rng.permutation(len(names)))
     codes = rng.choice(np.arange(100, 1000), len(names), replace=False)
     distractors, shared = _DISTRACTORS[difficulty]
-    others = [name for name in others if len(set(name) & set(wanted)) == shared][:distractors]
-    passages = [
-        f"The code of the {colour} {thing} is {code}."
-        for (colour, thing), code in zip([wanted, *others], codes, strict=False)
-    ]
-    name = " ".join(wanted)
-    question = f"Question: What is the code of the {name}?\nAnswer: The code of the {name} is"
-    task = Task(passages, passages[0], question, f" {codes[0]}")
-    if (room := context - count(task.prompt(passages) + task.answer)) < 0:
+    hidden = [wanted, *[n for n in others if len(set(n) & set(wanted)) == shared][:distractors]]
+    hidden += [name for name in others if name not in hidden][: max(questions - len(hidden), 0)]
+    tasks = [_task(" ".join(name), code) for name, code in zip(hidden, codes, strict=False)]
+    passages, tasks = [task.needle for task in tasks], tasks[:questions]
+    if (room := context - max(count(task.prompt(passages) + task.answer) for task in tasks)) < 0:
         raise InputError(f"a {difficulty} task needs a context of {context - room}, not {context}")
     while True:
         filler = " ".join(words[rng.integers(len(words))] for words in _FILLER) + "."
         if (room := room - count(f" {filler}")) < 0:
-            return task._replace(passages=[passages[i] for i in rng.permutation(len(passages))])
+            shuffled = [passages[index] for index in rng.permutation(len(passages))]
+            return [task._replace(passages=shuffled) for task in tasks]
         passages.append(filler)
 
 
@@ -69,6 +72,12 @@ def retrieve(passages: list[str], question: str) -> list[str]:
     scores = [math.fsum(math.log1p(len(passages) / holders[w]) for w in each) for each in matches]
     best = sorted(range(len(passages)), key=lambda index: -scores[index])[:RETRIEVED]
     return [passages[index] for index in sorted(best)]
+
+
+def _task(name: str, code: int) -> Task:
+    start = f"The code of the {name} is"
+    question = f"Question: What is the code of the {name}?\nAnswer: {start}"
+    return Task([], f"{start} {code}.", question, f" {code}")
 
 
 def _words(text: str) -> set[str]:

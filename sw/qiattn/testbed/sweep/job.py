@@ -66,7 +66,7 @@ def _results(job: Job, point: Point, sharing: int) -> dict[str, Any]:
             results |= language.measure_quality(loaded, job.text, point, backend)
         with language.busy_host(point.get("busy", 0)):
             if "latency" in job.measure:
-                results |= language.measure_latency(loaded, point, backend)
+                results |= language.measure_latency(loaded, job.text, point, backend)
             if "needle" in job.measure:
                 results |= needle.measure_needle(loaded, point, backend)
         # The GPU is recorded with each point, because a cluster's workers may have different ones.

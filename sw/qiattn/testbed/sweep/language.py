@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,12 +13,13 @@ from dask.system import CPU_COUNT
 
 from qiattn.backends import Backend
 from qiattn.errors import InputError
-from qiattn.quality.evaluate import Comparison, score
+from qiattn.quality.evaluate import Comparison, evaluate, score
 from qiattn.quality.windows import cut_windows
 from qiattn.testbed.bench import Bench
 from qiattn.testbed.intervals import Estimate
 from qiattn.testbed.sweep.columns import bounded, timing_columns
-from qiattn.testbed.sweep.study import Point, arrivals_of, config_of, workload_of
+from qiattn.testbed.sweep.study import Point, arrivals_of, config_of, search_of, workload_of
+from qiattn.torch.attention.searching import LONGEST_UNSEARCHED
 from qiattn.torch.huggingface.language_model import LanguageModel
 from qiattn.torch.huggingface.switch import enabled
 
@@ -49,10 +51,26 @@ def check_fits(loaded: LanguageModel, text: str, points: list[Point]) -> None:
 def measure_quality(
     loaded: LanguageModel, text: str, point: Point, backend: Backend | None
 ) -> dict[str, float]:
-    """Perplexity beside softmax's on the same windows."""
-    windows, baseline = _baseline(loaded, text, point["context"], point["scored_tokens"])
-    with enabled(loaded.model, config_of(point), backend or "torch"):
-        found = Comparison.of(baseline, score(loaded.model, windows))
+    """Perplexity beside softmax's on the same windows. A search or a tail also gives KL."""
+    context, tail, search = point["context"], point["scored_tail"], search_of(point)
+    count = max(2, point["scored_tokens"] // (tail or context))
+    if not (search or tail):
+        # Points share softmax's losses. The distributions that KL needs are too large to keep.
+        windows, baseline = _baseline(loaded, text, context, count)
+        with enabled(loaded.model, config_of(point), backend or "torch"):
+            return _perplexity_columns(Comparison.of(baseline, score(loaded.model, windows)))
+    windows, config = cut_windows(loaded, text, context, count, least=2), config_of(point)
+    found = evaluate(
+        loaded.model, windows, config, backend, search=search, scored=tail or None, brief=True
+    )
+    columns = _perplexity_columns(found.comparison) | {"kl": found.kl, "top1": found.top1}
+    if search:
+        columns |= {"search_kl": found.search_kl, "fetched_share": found.fetched_share}
+        columns["too_short_to_search"] = context <= LONGEST_UNSEARCHED
+    return columns
+
+
+def _perplexity_columns(found: Comparison) -> dict[str, Any]:
     return {
         "windows": found.windows,
         "softmax_perplexity": found.baseline,
@@ -61,13 +79,14 @@ def measure_quality(
 
 
 def measure_latency(
-    loaded: LanguageModel, point: Point, backend: Backend | None
+    loaded: LanguageModel, text: str, point: Point, backend: Backend | None
 ) -> dict[str, float]:
     """A bench, with softmax interleaved."""
-    bench, workload = Bench(loaded, config_of(point), backend), workload_of(point)
+    bench = Bench(loaded, config_of(point), backend, search_of(point), text)
+    workload = workload_of(point)
     requests = bench.requests(workload, arrivals_of(point), point["requests"], _WARM_UP)
     samples = [sample for pair in bench.run(workload, requests) for sample in pair]
-    return timing_columns(samples, point["limit_ms"])
+    return timing_columns(samples, point["limit_ms"]) | bench.details
 
 
 @contextmanager
@@ -83,7 +102,7 @@ def busy_host(per_core: int) -> Iterator[None]:
 
 @lru_cache(maxsize=32)
 def _baseline(
-    loaded: LanguageModel, text: str, context: int, tokens: int
+    loaded: LanguageModel, text: str, context: int, count: int
 ) -> tuple[torch.Tensor, np.ndarray]:
-    windows = cut_windows(loaded, text, context, max(2, tokens // context), least=2)
+    windows = cut_windows(loaded, text, context, count, least=2)
     return windows, score(loaded.model, windows)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.colors import LogNorm, SymLogNorm
+from matplotlib.ticker import PercentFormatter
 
 from qiattn.config import ORDERS, Config
 from qiattn.placement import in_words
@@ -13,15 +14,21 @@ from qiattn.runs import plots
 from qiattn.runs.sections import Section
 from qiattn.runs.store import Run
 from qiattn.testbed.sweep import paper
+from qiattn.testbed.sweep.folder import stored_points
 from qiattn.testbed.sweep.study import Study
-from qiattn.testbed.terminal import BASES
+from qiattn.testbed.terminal import BASES, REPEATED, TOO_SHORT
 
-_MOST_BARS, _FEW_REQUESTS = 60, 20
+_MOST_BARS, _FEW_REQUESTS, _LINEAR_KL = 60, 20, 1e-3
 # Column: its heading, and its format. The plots take those that are changes.
 _COLUMNS = {
     "perplexity_change": ("perplexity change", "+.2%"),
+    "kl": ("KL", ".4f"),
+    "search_kl": ("search's KL", ".4f"),
+    "top1": ("same top token", ".1%"),
+    "fetched_share": ("fetched", ".1%"),
     "softmax_accuracy": ("softmax accuracy", ".0%"),
     "qiattn_accuracy": ("QI-Attn accuracy", ".0%"),
+    "accuracy_change": ("accuracy change", "+.0%"),
     "speed_change": ("speed change", "+.1%"),
     "softmax_p95_ms": ("softmax p95, ms", ".1f"),
     "qiattn_p95_ms": ("QI-Attn p95, ms", ".1f"),
@@ -37,10 +44,9 @@ _COLUMNS = {
 def sections(run: Run) -> list[Section]:
     """What the run found, from as many points as it finished. Tables have no index to show."""
     study = Study(run.settings["study"], run.settings["measure"], run.settings["grids"])
-    samples, total = run.samples(), len(study.points())
+    samples, total = stored_points(run, study), len(study.points())
     if samples.empty:
         return [Section(study.name, f"None of its {total} points has finished.", None, None)]
-    samples = samples.sort_values("point", ignore_index=True)
     show, shown_axes = _READY.get(study.name, (_grid, ()))
     if not shown_axes:
         shown_axes = tuple(study.varied()) or ("context",)
@@ -77,14 +83,38 @@ def _method(run: Run, study: Study, samples: pd.DataFrame, total: int) -> str:
             )
         if samples["sharing"].max() > 1:
             notes.append("Points ran side by side on the same cores, which inflates their times.")
+    notes += _long_context_notes(samples)
     if "quality" in study.measure:
-        scored = _span(samples["windows"] * samples["context"])
+        tails = samples["scored_tail"]
+        scored = _span(samples["windows"] * tails.where(tails > 0, samples["context"]))
         notes.append(f"Perplexity is over {scored} tokens of {settings['text']['name']}.")
         if settings["text"]["bundled"]:
             notes.append("That is far too little to judge quality by: give --text.")
     if len(samples) < total:
         notes.append(f"Interrupted: only {len(samples)} of {total} points have finished.")
     return " ".join(notes)
+
+
+def _long_context_notes(samples: pd.DataFrame) -> list[str]:
+    def having(column: str) -> pd.DataFrame:
+        return samples[samples[column].astype(float) > 0] if column in samples else samples[:0]
+
+    notes = []
+    if len(searching := having("search")):
+        levels = _span(searching["level"])
+        notes.append(f"QI-Attn searches at {len(searching)} of the points, at level {levels}.")
+    if len(shared := having("shared_tokens")):
+        notes.append(
+            f"The first {_span(shared['shared_tokens'])} tokens of long prompts were prefilled "
+            "once for each variant, and are in no request's time."
+        )
+    if len(asked := having("questions")) and asked["questions"].max() > 1:
+        notes.append(
+            f"A haystack has {_span(asked['questions'])} questions. Where several read it whole, "
+            "it was prefilled once for each variant, and is in no request's time."
+        )
+    caveats = {"prompt_repeated": REPEATED, "too_short_to_search": TOO_SHORT}
+    return notes + [text for column, text in caveats.items() if len(having(column))]
 
 
 def _ablation(samples: pd.DataFrame, axes: list[str]) -> list[Section]:
@@ -228,6 +258,39 @@ def _needle(samples: pd.DataFrame, axes: list[str]) -> list[Section]:
     return [Section("Needle in a haystack", text, _table(samples, axes, late), figure)]
 
 
+def _level(samples: pd.DataFrame, axes: list[str]) -> list[Section]:
+    if not samples["search"].all():
+        return _grid(samples, axes)
+    figure, panels = plots.panels(2, height=3.8, sharey=True)
+    labels = {"search_kl": "KL that the search adds, nats", "kl": "KL from softmax, nats"}
+    for panel, (column, label) in zip(panels, labels.items(), strict=True):
+        for context, part in samples.sort_values("level").groupby("context"):
+            kl, speed = part[column], part["speed_change"]
+            (line,) = panel.plot(kl, speed, "o-", lw=1, ms=4, label=f"{context:,} tokens")
+            panel.vlines(kl, part["speed_change_low"], part["speed_change_high"], line.get_color())
+            for level, *place in zip(part["level"], kl, speed, strict=True):
+                panel.annotate(f"{level:g}", place, (5, -11), textcoords="offset points", size=9)
+        panel.axhline(0, color="#222", lw=0.8)
+        # KL spans several powers of ten, and is 0 at level 0.
+        panel.set_xscale("symlog", linthresh=_LINEAR_KL)
+        panel.margins(0.1)
+        panel.set_xlim(left=-_LINEAR_KL / 5)
+        panel.set_xlabel(label)
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[0].set_ylabel("change in tokens a second")
+    panels[0].yaxis.set_major_formatter(PercentFormatter(1))
+    figure.suptitle("Speed against KL, with each point's level")
+    plots.legend(figure, panels[0])
+    text = (
+        f"{_verdict(samples, 'speed_change', 'speed')} The search adds a KL of "
+        f"{_span(samples['search_kl'], '.4f')}, and fetches "
+        f"{_span(samples['fetched_share'], '.0%')} of the cache. {_quality_finding(samples)}"
+    )
+    tail = ("softmax_p95_ms", "qiattn_p95_ms", "p95_change")
+    late = ("softmax_violations", "qiattn_violations", "violation_change")
+    return [Section("The search's level", text, _table(samples, axes, (*tail, *late)), figure)]
+
+
 def _grid(samples: pd.DataFrame, axes: list[str]) -> list[Section]:
     findings = [f"{len(samples)} points, by {', '.join(axes)}."]
     findings += [_quality_finding(samples)] if "perplexity_change" in samples else []
@@ -277,10 +340,10 @@ def _table(samples: pd.DataFrame, axes: list[str], without: tuple[str, ...] = ()
         if name in samples and name not in without:
             bounded = f"{name}_low" in samples and not name.endswith(("_ms", "_violations"))
             table[heading] = [
-                f"{row[name]:{form}}"
+                _formatted(row[name], form)
                 + (
                     f" [{row[f'{name}_low']:{form}}, {row[f'{name}_high']:{form}}]"
-                    if bounded
+                    if bounded and not np.isnan(row[name])
                     else ""
                 )
                 for row in samples.to_dict("records")
@@ -304,4 +367,5 @@ _READY: dict[str, tuple[_Show, tuple[str, ...]]] = {
     "overshoot": (_overshoot, ("context", "order", "iterations")),
     "threshold": (_threshold, ("context", "threshold", "weight")),
     "needle": (_needle, ("retrieval", "difficulty", "context")),
+    "level": (_level, ("context", "level")),
 }

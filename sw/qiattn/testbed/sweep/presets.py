@@ -6,7 +6,7 @@ from typing import Any
 from qiattn.config import MAX_ITERATIONS, ORDERS
 from qiattn.errors import InputError
 from qiattn.testbed.sweep.study import DIFFICULTIES, Study, read_study
-from qiattn.testbed.workloads import PRESETS
+from qiattn.testbed.workloads import LONG_NEW_TOKENS, PRESETS
 
 _ABLATION: dict[str, dict[str, Any]] = {
     "r=1": {"iterations": 1, "order": "fixed"},
@@ -42,6 +42,15 @@ def load_study(name: str, *, has_text: bool = True) -> Study:
         "requests": 10,
         "limit_ms": PRESETS["long-form-qa"].limit_ms,
     }
+    level = {
+        "level": [0, 1, 2, 4, 16],
+        "context": PRESETS["long-4k"].prompt_tokens,
+        "scored_tokens": 512,
+        "scored_tail": 256,
+        "requests": 4,
+        "new_tokens": LONG_NEW_TOKENS,
+        "limit_ms": PRESETS["long-4k"].limit_ms,
+    }
     overshoot = {"context": [16, 128, 1024], "order": ORDERS, "iterations": range(33)}
     ready: dict[str, tuple[list[str], list[dict[str, Any]]]] = {
         "ablation": (["quality", "latency"], _cases(_ABLATION, requests=30)),
@@ -49,7 +58,10 @@ def load_study(name: str, *, has_text: bool = True) -> Study:
         "threshold": (["quality"], [threshold]),
         "negative": (["latency"], _cases(_NEGATIVE, requests=30)),
         "needle": (["needle"], [needle]),
+        "level": (["quality", "latency"], [level]),
     }
+    if name.lower() == "level" and not has_text:
+        raise InputError("level needs a long text, such as a book: give --text")
     if name.lower() in ready:
         return Study.of(name.lower(), *ready[name.lower()])
     if not Path(name).is_file():
@@ -59,7 +71,8 @@ def load_study(name: str, *, has_text: bool = True) -> Study:
 
 def default_model(study: Study) -> str:
     """A small model that can do the study's task."""
-    return "HuggingFaceTB/SmolLM2-135M" if "needle" in study.measure else "distilbert/distilgpt2"
+    is_demanding = "needle" in study.measure or study.name == "level"
+    return "HuggingFaceTB/SmolLM2-135M" if is_demanding else "distilbert/distilgpt2"
 
 
 def _cases(cases: dict[str, dict[str, Any]], **shared: Any) -> list[dict[str, Any]]:

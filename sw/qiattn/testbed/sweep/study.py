@@ -12,6 +12,7 @@ import tomllib
 from qiattn.config import Config
 from qiattn.errors import InputError
 from qiattn.files import read_text
+from qiattn.search import Search
 from qiattn.testbed.arrivals import Arrivals
 from qiattn.testbed.workloads import PRESETS, Workload, plain_key, plain_keys
 
@@ -25,8 +26,11 @@ _SETTINGS = attrs.asdict(Config())
 DEFAULTS: dict[str, Any] = {
     "case": "",
     **_SETTINGS,
+    "search": False,
+    "level": Search().level,
     "context": 128,
     "scored_tokens": 4096,
+    "scored_tail": 0,
     "requests": 40,
     "new_tokens": 8,
     "batch": 1,
@@ -38,19 +42,22 @@ DEFAULTS: dict[str, Any] = {
     "peak": 0.35,
     "retrieval": False,
     "difficulty": "easy",
+    "questions": 1,
 }
+_SEARCH = ("search", "level")
 _TIMING = ("requests", "busy", "limit_ms", "load", "rate", "burst")
 _AXES_OF = {
-    "quality": ("scored_tokens",),
-    "latency": (*_TIMING, "new_tokens", "batch"),
+    "quality": (*_SEARCH, "scored_tokens", "scored_tail"),
+    "latency": (*_SEARCH, *_TIMING, "new_tokens", "batch"),
     "mass": ("peak",),
-    "needle": (*_TIMING, "retrieval", "difficulty"),
+    "needle": (*_SEARCH, *_TIMING, "retrieval", "difficulty", "questions"),
 }
 _RANGES = {
     "context": (2, 1 << 20),
     "scored_tokens": (4, 1 << 30),
     "requests": (2, 1_000_000),
     "busy": (0, 4),
+    "questions": (1, 32),
     "peak": (1e-6, 1 - 1e-6),
 }
 _KINDS = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
@@ -79,6 +86,8 @@ class Study:
         checked = [
             {axis: _values(axis, values, axes) for axis, values in grid.items()} for grid in grids
         ]
+        # As with --level, a grid that gives a level searches, unless it says otherwise.
+        checked = [{"search": [True]} | grid if "level" in grid else grid for grid in checked]
         if (size := sum(math.prod(map(len, grid.values())) for grid in checked)) > MAX_POINTS:
             raise InputError(f"the grid has {size:,} points, and the limit is {MAX_POINTS:,}")
         study = cls(name, [each for each in MEASUREMENTS if each in measure], checked)
@@ -100,7 +109,7 @@ class Study:
         """Each point once, always in the same order."""
         defaults = {axis: DEFAULTS[axis] for axis in _axes(self.measure)}
         points = (
-            defaults | dict(zip(grid, values, strict=True))
+            _without_unused_level(defaults | dict(zip(grid, values, strict=True)))
             for grid in self.grids
             for values in itertools.product(*grid.values())
         )
@@ -141,6 +150,11 @@ def config_of(point: Point) -> Config:
     return Config(**{name: point[name] for name in _SETTINGS})
 
 
+def search_of(point: Point) -> Search | None:
+    """The search, if the point has one."""
+    return Search(point["level"]) if point.get("search") else None
+
+
 def workload_of(point: Point) -> Workload:
     """The timed request. Its limit applies to the time per token."""
     sizes = {name: point[name] for name in ("new_tokens", "batch", "limit_ms") if name in point}
@@ -150,6 +164,11 @@ def workload_of(point: Point) -> Workload:
 def arrivals_of(point: Point) -> Arrivals:
     """A rate of 0 leaves the pace to ``load``."""
     return Arrivals(per_s=point["rate"] or None, load=point["load"], burst=point["burst"])
+
+
+def _without_unused_level(point: Point) -> Point:
+    """Points that do not search are one point, whatever levels they were crossed with."""
+    return point | {"level": DEFAULTS["level"]} if point.get("search") is False else point
 
 
 def _axes(measure: list[str]) -> list[str]:
@@ -175,7 +194,10 @@ def _check(point: Point) -> None:
             raise InputError(f"{axis} must be from {low:,} to {high:,}, not {point[axis]}")
     if (difficulty := point.get("difficulty", "easy")) not in DIFFICULTIES:
         raise InputError(f"difficulty must be one of {', '.join(DIFFICULTIES)}, not {difficulty!r}")
+    if not 0 <= (tail := point.get("scored_tail", 0)) < point["context"]:
+        raise InputError(f"scored_tail must be from 0 to {point['context'] - 1:,}, not {tail}")
     config_of(point)
+    search_of(point)
     if "requests" in point:
         workload_of(point)
         arrivals_of(point)
