@@ -20,7 +20,7 @@ from qiattn.testbed.random_model import RandomModel
 from qiattn.testbed.workloads import PRESETS
 
 #: The most time that each kernel may take, as a multiple of torch's.
-MOST_RATIO = {"decode": 1.25, "prefill": 1.7, "softmax": 1.5}
+MOST_RATIO = {"decode": 1.25, "prefill": 1.7, "softmax": 1.5, "search": 1 / 1.5}
 MOST_MODEL_LOSS = 0.05
 
 
@@ -43,6 +43,7 @@ def main(device: str) -> None:
     missed = not report["self_test"]["passed"] or any(
         each["seconds"] > MOST_RATIO[each["kernel"]] * each["torch_seconds"]
         for each in report["kernel_timings"]
+        if each["kernel"] != "search" or (each["context"], each["batch"]) == (max(CONTEXTS), 8)
     )
     click.echo(
         "\n| Model, random weights | Context | Tokens a second | With SDPA |\n|---|---|---|---|"

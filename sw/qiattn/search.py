@@ -15,7 +15,10 @@ from qiattn.reference import reference
 PAGE, CELLS = 64, 4
 #: A shorter context is searched as carefully as one of this many tokens.
 LEAST_TOKENS = 4096
-#: A page's doubt counts against its share of Z as far as it exceeds this.
+#: A page's doubt is the variance of its estimates' errors, but at most this many of their
+#: standard deviations.
+MOST_DEVIATIONS = 4.0
+#: It counts against the page's share of Z as far as it exceeds this.
 TRUSTED_DOUBT = 4.0
 
 
@@ -86,7 +89,8 @@ def search_reference(
         if live[page].all():
             coded, step = _coded(keys[page])
             estimates[:, page] = scale * queries @ coded.T
-            doubts[:, page] = ((scale * queries * step) ** 2).sum(1, keepdims=True) / 12
+            variance = ((scale * queries * step) ** 2).sum(1, keepdims=True) / 12
+            doubts[:, page] = np.minimum(variance, MOST_DEVIATIONS * np.sqrt(variance))
             stand_ins[page], is_sure[page] = values[page].mean(0), False
     first = live.argmax()
     estimates[:, first], doubts[:, first], is_sure[first] = logits[:, first], 0, True

@@ -10,6 +10,12 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as each kernel is defined
 
 
+@pytest.fixture(params=["numba", "triton"])
+def either_device(request):
+    """For the tests that hold the CPU's kernels and the GPU's to the same results."""
+    return torch.device("cpu") if request.param == "numba" else request.getfixturevalue("device")
+
+
 @pytest.fixture
 def device(monkeypatch):
     """A device whose tensors go to the Triton kernels."""

@@ -18,6 +18,7 @@ def _in_brief(device, monkeypatch):
     monkeypatch.setattr(doctor_gpu, "_SOFTMAX_WIDTHS", ())
     cases = [kernel_checks.Case(queries=queries, keys=50) for queries in (1, 9)]
     monkeypatch.setattr(kernel_checks, "attention_cases", lambda: cases)
+    monkeypatch.setattr(doctor_gpu, "search_cases", lambda: cases[:1])
     for name, value in {"CONTEXTS": [64], "_ROUNDS": 1, "_MOST_SETS": 1}.items():
         monkeypatch.setattr(kernel_speed, name, value)
 
@@ -25,8 +26,8 @@ def _in_brief(device, monkeypatch):
 @pytest.mark.usefixtures("_in_brief")
 def test_it_checks_and_times_each_kernel():
     printed = invoke("doctor", "cuda")
-    assert "2 of 2 checks" in printed
-    for kernel in ("decode", "prefill", "softmax"):
+    assert "3 of 3 checks" in printed
+    for kernel in ("decode", "search", "prefill", "softmax"):
         assert f"| {kernel} | tiny | 64 | 1 |" in printed
 
 

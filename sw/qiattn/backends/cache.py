@@ -81,7 +81,7 @@ class Cache(ABC):
         configs = head_configs(config, (len(queries), 1, 1))
         check_search(search)
         scale = self.width**-0.5 if scale is None else scale
-        if not isinstance(scale, Real) or not 0 < scale < _LARGEST:
+        if not isinstance(scale, Real) or not 0 < float(scale) < _LARGEST:
             raise InputError(f"scale must be a finite number above 0, not {scale!r}")
         with self._backend._exclusive():
             self._check_open()

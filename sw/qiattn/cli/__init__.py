@@ -103,5 +103,6 @@ def run() -> None:
     # torch and transformers make a million objects that last. Searching them for garbage, as
     # they are imported and again at the end, would take a third of a short command's time.
     gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
+    # Triton reports as leaked whatever is left uncollected, so then the end has to wait.
+    atexit.register(lambda: "triton" in sys.modules or gc.freeze())
     main(prog_name="qiattn")

@@ -8,6 +8,7 @@ import torch
 
 from qiattn.diagnostics import kernel_checks as checks
 from qiattn.diagnostics import kernel_speed as speed
+from qiattn.diagnostics.search_checks import search_cases, search_error
 from qiattn.errors import DeviceError, first_line
 from qiattn.progress import progress
 from qiattn.testbed.assumptions import SHAPES
@@ -45,11 +46,17 @@ def describe(report: dict[str, Any]) -> list[str]:
     if report["kernel_timings"]:
         lines += [
             "\nMeasured in float16 on generated heads, half of which amplify\n",
-            "| Kernel | Shape | Context | Batch | µs | torch's µs | Ratio | Cache, GB/s |",
-            "|---|---|---|---|---|---|---|---|",
+            "| Kernel | Shape | Context | Batch | µs | torch's µs | Ratio | Cache, GB/s | Fetched |",
+            "|---|---|---|---|---|---|---|---|---|",
             *map(_timing_line, report["kernel_timings"]),
         ]
     return lines
+
+
+def head_shape(name: str) -> speed.HeadShape:
+    """That of one of the paper's models."""
+    model = SHAPES[name]
+    return speed.HeadShape(model.heads, model.key_heads, model.width // model.heads)
 
 
 def _check(device: torch.device) -> list[dict[str, Any]]:
@@ -60,11 +67,12 @@ def _check(device: torch.device) -> list[dict[str, Any]]:
         f"softmax width={width} {dtype}": partial(checks.softmax_error, width, dtype, device)
         for width, dtype in product(_SOFTMAX_WIDTHS, checks.TOLERANCES)
     }
+    errors |= {f"search {case}": partial(search_error, case, device) for case in search_cases()}
     found = []
     for name, error in progress(errors.items(), unit="check"):
         try:
             share = error()
-            passed, outcome = share < 1, f"{share:.2f} of the allowed error"
+            passed, outcome = share <= 1, f"{share:.2f} of the allowed error"
         except Exception as failure:  # whatever a compiler or a driver raises belongs in the report
             passed, outcome = False, first_line(failure)
         found.append({"name": name, "passed": passed, "outcome": outcome})
@@ -74,8 +82,7 @@ def _check(device: torch.device) -> list[dict[str, Any]]:
 def _time(like: torch.Tensor) -> list[dict[str, Any]]:
     timings = []
     for name, context in progress(list(product(SHAPES, speed.CONTEXTS)), unit="shape"):
-        model = SHAPES[name]
-        shape = speed.HeadShape(model.heads, model.key_heads, model.width // model.heads)
+        shape = head_shape(name)
         timings += [{"shape": name} | t._asdict() for t in speed.time_kernels(shape, context, like)]
     return timings
 
@@ -84,5 +91,7 @@ def _timing_line(timing: dict[str, Any]) -> str:
     ours, theirs, size = timing["seconds"], timing["torch_seconds"], timing["cache_bytes"]
     cells = [timing[name] for name in ("kernel", "shape", "context", "batch")]
     cells += [f"{1e6 * ours:,.1f}", f"{1e6 * theirs:,.1f}", f"{ours / theirs:.2f}"]
-    cells += [f"{size / ours / 1e9:,.0f}" if size else ""]
+    fetched = timing["fetched_share"]
+    cells += [f"{size / ours / 1e9:,.0f}" if size and not fetched else ""]
+    cells += [f"{fetched:.0%}" if fetched else ""]
     return f"| {' | '.join(map(str, cells))} |"

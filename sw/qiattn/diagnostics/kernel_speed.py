@@ -13,8 +13,15 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as torch_attention
 
+from qiattn.config import Config
+from qiattn.search import Search
 from qiattn.torch import qi_softmax, scaled_dot_product_attention
+from qiattn.torch.attention.call import Call
+from qiattn.torch.attention.mask import Mask
+from qiattn.torch.attention.pages import Pages
+from qiattn.torch.attention.searching import search_step
 from qiattn.torch.devices import wait_for
+from qiattn.torch.kernels.heads import Heads
 
 CONTEXTS = (1024, 8192, 16_384)
 # In a model, other layers push a layer's cache out of the chip's own. So each round goes through
@@ -42,6 +49,7 @@ class Timing(NamedTuple):
     seconds: float
     torch_seconds: float
     cache_bytes: int = 0
+    fetched_share: float | None = None
 
 
 def generated_heads(
@@ -68,6 +76,7 @@ def time_kernels(shape: HeadShape, context: int, like: Tensor) -> Iterator[Timin
         )
         yield Timing("decode", context, batch, *side_by_side(like.device, *pair), size)
         del sets
+        yield time_search(shape, context, batch, like)
 
     inputs = generated_heads(shape, 1, context, context, like)
     pair = (
@@ -82,6 +91,38 @@ def time_kernels(shape: HeadShape, context: int, like: Tensor) -> Iterator[Timin
     logits = query @ key.mT * shape.width**-0.5
     pair = ([partial(each, logits)] for each in (qi_softmax, partial(torch.softmax, dim=-1)))
     yield Timing("softmax", context, 1, *side_by_side(like.device, *pair))
+
+
+def time_search(shape: HeadShape, context: int, batch: int, like: Tensor) -> Timing:
+    """A decode step that searches, on generated heads.
+
+    Their logits have a standard deviation of 2.5, and those that share keys look in nearly the same
+    direction. How much is fetched, and so the time, follows from that choice.
+    """
+    size = 2 * batch * shape.groups * context * shape.width * like.element_size()
+    sets = []
+    for _ in range(cold_sets(size)):
+        own, key, value = generated_heads(shape, batch, 1, context, like)
+        shared = torch.randn_like(own[:, : shape.groups])
+        query = 2.45 * shared.repeat_interleave(shape.heads // shape.groups, 1) + 0.5 * own
+        query[..., 0] = own[..., 0] * 1.3
+        sets.append((query, key, value))
+    return time_search_on(sets)
+
+
+def time_search_on(sets: Sequence[tuple[Tensor, Tensor, Tensor]]) -> Timing:
+    """The same on these queries, keys and values, with the default setting and level."""
+    searches, heads = [], Heads(Config())
+    for query, key, value in sets:
+        pages = Pages()
+        pages.append(key, value)
+        call = Call(query, key, value, Mask(), query.shape[3] ** -0.5)
+        searches.append(partial(search_step, call, pages, heads, Search().level, pages.length))
+    fetched = sum(int(search().counts.sum()) for search in searches) / len(sets)
+    exact = [partial(torch_attention, *each, enable_gqa=True) for each in sets]
+    times = side_by_side(key.device, searches, exact)
+    share = fetched / key.shape[:3].numel()
+    return Timing("search", key.shape[2], len(key), *times, 2 * key.nbytes, share)
 
 
 def cold_sets(bytes_in_one: int) -> int:

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from qiattn.errors import InputError
 from qiattn.search import PAGE
+from qiattn.torch.attention.gradients import NOT_THROUGH_SEARCH, without_gradient
 from qiattn.torch.kernels.coding import code_pages
+from qiattn.torch.kernels.devices import has_kernels
 from qiattn.torch.kernels.inputs import CODES_IN_WORD, summary_size
 
 # From this size, numpy asks for huge pages of memory. Scattered reads then miss the TLB less.
@@ -57,29 +59,29 @@ class Pages:
 
     Attributes:
         shape: that of the tokens, once there are any.
+        padded_widths: of a key and of a value, as they are stored.
+        has_kernels: whether their type and device have any.
         length: the tokens appended so far, including any that were freed.
         table: where each page is, as ``PagedInputs.pages`` describes.
         read_whole: which heads lately fetched so much that they are better read whole, if known.
     """
 
     shape: Shape
+    padded_widths: tuple[int, int]
+    has_kernels: bool
 
     def __init__(self, window: int | None = None) -> None:
         self.window, self.length = window, 0
         self.table = torch.empty(0, 4, dtype=torch.int64)
         self.read_whole: Tensor | None = None
         self._segments: list[_Segment] = []
+        self._token: tuple[Any, ...] | None = None  # the form of one that fits
+        self._needed_gradient = False
 
     @property
     def nbytes(self) -> int:
         """The memory that it holds."""
         return self.table.nbytes + sum(t.nbytes for each in self._segments for t in each[1:])
-
-    @property
-    def padded_widths(self) -> tuple[int, int]:
-        """Of a key and of a value, as they are stored."""
-        _, keys, values, _ = self._segments[-1]
-        return keys.shape[3], values.shape[3]
 
     def first_seen(self, position: int) -> int:
         """The first token that the query at this position sees."""
@@ -90,19 +92,36 @@ class Pages:
 
         ``skipped`` counts the tokens before them that had left the window, in an empty cache.
         """
+        if keys.requires_grad or values.requires_grad:
+            keys, values, self._needed_gradient = keys.detach(), values.detach(), True
+        # A decode step's token seldom opens a page or fills one, and then it is only copied.
+        if 0 < self.length % PAGE < PAGE - 1 and self._token == _form_of(keys, values):
+            start, key_room, value_room, _ = self._segments[-1]
+            key_room.narrow(2, self.length - start, 1).copy_(keys)
+            value_room.narrow(2, self.length - start, 1).copy_(values)
+            self.length += 1
+        else:
+            self._append_any(keys, values, skipped)
+
+    def _append_any(self, keys: Tensor, values: Tensor, skipped: int) -> None:
         batch, heads, tokens, width = keys.shape
         shape = Shape(batch, heads, width, values.shape[3], keys.dtype, keys.device)
-        if self.length and shape != self.shape:
+        if not self.length:
+            self.shape, self.has_kernels = shape, has_kernels(keys)
+            self.padded_widths = (
+                width + -width % CODES_IN_WORD,
+                shape.value_width + -shape.value_width % CODES_IN_WORD,
+            )
+        elif shape != self.shape:
             raise InputError(f"the cache holds tokens of {self.shape}, and the new are of {shape}")
-        self.shape, start = shape, self.length + skipped
-        stop = start + tokens
+        if tokens == 1 and self.padded_widths == shape[2:4]:
+            self._token = _form_of(keys, values)
+        start, stop = self.length + skipped, self.length + skipped + tokens
         if tokens != 1:
             self.read_whole = None
         kept = self.first_seen(stop - 1) // PAGE * PAGE
         while self._segments and self._segments[0].stop <= kept:
             del self._segments[0]
-        if keys.requires_grad or values.requires_grad:
-            keys, values = keys.detach(), values.detach()
 
         at = max(start, kept)
         while at < stop:
@@ -125,12 +144,13 @@ class Pages:
         for start, keys, values, _ in self._segments:
             tokens = slice(max(first - start, 0), max(stop - start, 0))
             parts.append((values if of_values else keys)[:, :, tokens, : widths[of_values]])
-        return torch.cat(parts, 2)
+        rows = torch.cat(parts, 2)
+        return without_gradient(rows, NOT_THROUGH_SEARCH) if self._needed_gradient else rows
 
     def crop(self, length: int) -> None:
         """Keep only the first tokens. A page that is opened again is coded when it next fills."""
         if length < self.length:
-            self.length, self.read_whole = length, None
+            self.length, self.read_whole, self._token = length, None, None
             self._segments = [each for each in self._segments if each.start < length]
 
     def select(self, sequences: Tensor) -> None:
@@ -147,7 +167,7 @@ class Pages:
             ]
         if self.read_whole is not None:
             self.read_whole = self.read_whole[order]
-        self.shape = self.shape._replace(batch=len(order))
+        self.shape, self._token = self.shape._replace(batch=len(order)), None
         self._list_all()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -160,11 +180,11 @@ class Pages:
         pages = -(-(stop - start) // PAGE)
         if self.window is not None:
             pages = min(pages, max(self.window // PAGE // _SEGMENTS_IN_WINDOW, 1))
-        padded = [width + -width % CODES_IN_WORD for width in widths]
+        padded = self.padded_widths
         # A tensor made in inference mode could not be written to outside it.
         with torch.inference_mode(False):
             keys, values = (_room((batch, heads, pages * PAGE, w), dtype, device) for w in padded)
-            if padded != widths:
+            if padded != tuple(widths):
                 keys.zero_()
                 values.zero_()
             summaries = _room((batch, heads, pages, summary_size(*padded)), torch.float32, device)
@@ -201,6 +221,10 @@ class Pages:
         for start in range(first, stop, at_once):
             pages = slice(start, min(start + at_once, stop))
             code_pages(keys[:, :, pages], values[:, :, pages], segment.summaries[:, :, pages])
+
+
+def _form_of(keys: Tensor, values: Tensor) -> tuple[Any, ...]:
+    return keys.shape, values.shape, keys.dtype
 
 
 def _room(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

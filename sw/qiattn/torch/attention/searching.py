@@ -1,14 +1,14 @@
 """A decode step on a paged cache, by the search or, where that is quicker, by reading it all."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from qiattn.search import Search
 from qiattn.torch.attention.call import Call
-from qiattn.torch.attention.fused import fused
 from qiattn.torch.attention.pages import Pages
+from qiattn.torch.attention.seam import attend
 from qiattn.torch.kernels import devices
 from qiattn.torch.kernels.heads import Heads
 from qiattn.torch.kernels.inputs import WIDEST, PagedInputs
@@ -23,10 +23,11 @@ class Searched(NamedTuple):
     """A step's ``[batch, heads, 1, value width]`` output, and the tokens that it fetched.
 
     ``counts`` is ``[any, batch, key/value heads]``, and is to be summed over its first axis.
+    It may be None if it was not asked for.
     """
 
     output: Tensor
-    counts: Tensor
+    counts: Any
 
 
 def search_step(
@@ -36,6 +37,8 @@ def search_step(
     level: float,
     stop: int,
     read_whole: Tensor | None = None,
+    *,
+    counted: bool = True,
 ) -> Searched:
     """The search just as it is defined, over the tokens before ``stop``.
 
@@ -46,15 +49,13 @@ def search_step(
         query = query.to(pages.shape.dtype)
     if query.shape[3] != width:
         query = torch.nn.functional.pad(query, (0, width - query.shape[3]))
-    out, value_width = (
-        query.new_empty(*query.shape[:3], padded_value_width),
-        pages.shape.value_width,
-    )
+    (batch, query_heads, _, _), (_, groups, _, value_width, _, device) = query.shape, pages.shape
+    out = query.new_empty((batch, query_heads, 1, padded_value_width))
+    table, first, padding = heads.table(device), pages.first_seen(stop - 1), call.mask.padding
     inputs = PagedInputs(
-        *(query, heads.table(query.device), pages.table, pages.shape.heads, call.mask.padding),
-        *(pages.first_seen(stop - 1), stop, float(call.scale), level, read_whole),
+        query, table, pages.table, groups, padding, first, stop, call.scale, level, read_whole
     )
-    counts = devices.kernels_for(query).search(inputs, out)
+    counts = devices.kernels_for(query).search(inputs, out, counted)
     return Searched(out if value_width == padded_value_width else out[..., :value_width], counts)
 
 
@@ -69,20 +70,24 @@ def why_not_searched(call: Call, pages: Pages) -> str | None:
         return "attention weights or dropout"
     if max(shape.width, shape.value_width) > WIDEST or not call.scale > 0:
         return f"a head wider than {WIDEST}, or a scale that is not above 0"
-    if (query.shape[0], query.shape[3], query.device) != (shape.batch, shape.width, shape.device):
+    if query.shape[::3] != (shape.batch, shape.width) or query.device != shape.device:
         return "queries of another shape than the keys'"
-    if not devices.has_kernels(query) or shape.dtype not in devices.KERNEL_TYPES:
+    if not pages.has_kernels:
         return f"{shape.dtype} on {shape.device}, for which it has no kernel"
     return None
 
 
-def quickest_step(call: Call, pages: Pages, heads: Heads, search: Search, stop: int) -> Searched:
+def quickest_step(
+    call: Call, pages: Pages, heads: Heads, search: Search, stop: int, *, counted: bool = True
+) -> Searched:
     """Like :func:`search_step`, but what the search would only slow down is read whole."""
     tokens = stop - pages.first_seen(stop - 1)
     if tokens <= LONGEST_UNSEARCHED or not search.level:
-        return search_step(call, pages, heads, 0.0, stop)
+        return search_step(call, pages, heads, 0.0, stop, counted=counted)
     if pages.read_whole is not None and stop % RETRY_TOKENS:
-        return search_step(call, pages, heads, search.level, stop, pages.read_whole)
+        return search_step(
+            call, pages, heads, search.level, stop, pages.read_whole, counted=counted
+        )
     searched = search_step(call, pages, heads, search.level, stop)
     pages.read_whole = searched.counts.sum(0) > MOST_FETCHED * tokens
     return searched
@@ -107,7 +112,7 @@ def as_if_decoded(call: Call, heads: Heads, search: Search, prompt: int) -> Deco
     """
     pages, outputs = Pages(call.mask.window), []
     if prompt:
-        outputs.append(fused(call._replace(query=call.query[:, :, :prompt]), heads))
+        outputs.append(attend(call._replace(query=call.query[:, :, :prompt]), heads).output)
         pages.append(call.key[:, :, :prompt], call.value[:, :, :prompt])
     fetched, seen = call.key.new_zeros(call.key.shape[1], dtype=torch.int64), 0
     for at in range(prompt, call.query.shape[2]):

@@ -4,14 +4,12 @@ The cache object stays the one that transformers or the user made. Only its laye
 and each changes back if its tensors are asked for.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from qiattn.torch.attention.gradients import NOT_THROUGH_SEARCH, without_gradient
 from qiattn.torch.attention.pages import Pages
 from qiattn.torch.huggingface.lazy import PagedStates
 
@@ -25,7 +23,7 @@ def adopt(cache: Any) -> None:
         if type(layer) in _PAGED_CLASSES and not getattr(layer, "record_past", False):
             _page(layer)
     if cache.layer_class_to_replicate is DynamicLayer:  # it was made without a configuration
-        cache.layer_class_to_replicate = _new_layer
+        cache.layer_class_to_replicate = _new_layer  # type: ignore[assignment]
 
 
 def _new_layer() -> DynamicLayer:
@@ -34,12 +32,11 @@ def _new_layer() -> DynamicLayer:
 
 
 def _page(layer: Any) -> None:
-    keys, values, length = vars(layer).pop("keys"), vars(layer).pop("values"), 0
-    layer.pages, layer.needed_gradient = Pages(getattr(layer, "sliding_window", None)), False
+    keys, values = vars(layer).pop("keys"), vars(layer).pop("values")
+    layer.pages = Pages(getattr(layer, "sliding_window", None))
     if keys is not None and keys.numel():
         length = getattr(layer, "cumulative_length", keys.shape[2])
         layer.pages.append(keys, values, length - keys.shape[2])
-        layer.needed_gradient = keys.requires_grad or values.requires_grad
     layer.__class__ = _PAGED_CLASSES[type(layer)]
 
 
@@ -53,39 +50,30 @@ def _after_unpaging(name: str) -> Any:
 
 
 class PagedLayer(DynamicLayer):
-    """A layer that grows without copying itself.
-
-    Attributes:
-        pages: its keys and values.
-        needed_gradient: whether any of them did, which the pages cannot give.
-    """
+    """A layer that grows without copying itself."""
 
     pages: Pages
-    needed_gradient: bool
     keys, values = _after_unpaging("keys"), _after_unpaging("values")
 
-    @torch.compiler.disable
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         """Append, and give all that the new queries see. A decode step's are not copied."""
-        pages, new = self.pages, (keys, values)
-        start, stop = pages.length, pages.length + keys.shape[2]
-        first = pages.first_seen(start)
-        if not self.is_initialized:
+        if torch.compiler.is_compiling():  # a graph cannot hold the pages' addresses
+            return _update_outside_graph(self, keys, values)  # type: ignore[no-any-return]
+        pages, tokens = self.pages, keys.shape[2]
+        start, seen = pages.length, [keys, values]
+        first, self.cumulative_length = pages.first_seen(start), start + tokens
+        if not start:
             self.dtype, self.device, self.is_initialized = keys.dtype, keys.device, True
-        if stop - start == 1 and start:
-            keys, values = (
-                PagedStates.over(pages, each, stop - first, partial(self._rows, first, stop, which))
-                for which, each in enumerate(new)
-            )
-        elif start:
-            keys, values = (
-                torch.cat([self._rows(first, start, which), each], 2)
-                for which, each in enumerate(new)
-            )
-        pages.append(*new)
-        self.needed_gradient |= new[0].requires_grad or new[1].requires_grad
-        self.cumulative_length = stop
-        return keys, values
+        for of_values in (False, True) if start else ():
+            if tokens == 1:
+                seen[of_values] = states = seen[of_values].as_subclass(PagedStates)
+                states.pages, states.first, states.stop = pages, first, start + 1
+                states.of_values = of_values
+            else:
+                earlier = pages.gathered(first, start, of_values)
+                seen[of_values] = torch.cat([earlier, seen[of_values]], 2)
+        pages.append(keys, values)
+        return seen[0], seen[1]
 
     def get_seq_length(self) -> int:
         return self.pages.length
@@ -112,21 +100,17 @@ class PagedLayer(DynamicLayer):
 
     def unpaged(self) -> Any:
         """Become a plain layer again, until the next step of a model that searches."""
-        length, held = self.pages.length, {"keys": None, "values": None}
+        length, keys, values = self.pages.length, None, None
         if length:
             first = self.pages.first_seen(length)
-            held = {name: self._rows(first, length, which) for which, name in enumerate(held)}  # type: ignore[misc]
-        del self.pages, self.needed_gradient
+            keys, values = (self.pages.gathered(first, length, which) for which in (False, True))
+        del self.pages
         self.is_initialized = length > 0
         if not self.is_sliding:
             vars(self).pop("cumulative_length", None)
         self.__class__ = DynamicSlidingWindowLayer if self.is_sliding else DynamicLayer  # type: ignore[assignment]
-        vars(self).update(held)
+        vars(self).update(keys=keys, values=values)
         return self
-
-    def _rows(self, first: int, stop: int, which: int) -> Tensor:
-        rows = self.pages.gathered(first, stop, of_values=bool(which))
-        return without_gradient(rows, NOT_THROUGH_SEARCH) if self.needed_gradient else rows
 
 
 class PagedSlidingLayer(PagedLayer, DynamicSlidingWindowLayer):
@@ -139,4 +123,8 @@ class PagedSlidingLayer(PagedLayer, DynamicSlidingWindowLayer):
         self.unpaged().activate_past_recording(**options)
 
 
-_PAGED_CLASSES = {DynamicLayer: PagedLayer, DynamicSlidingWindowLayer: PagedSlidingLayer}
+_update_outside_graph = torch.compiler.disable(PagedLayer.update)
+_PAGED_CLASSES: dict[Any, Any] = {
+    DynamicLayer: PagedLayer,
+    DynamicSlidingWindowLayer: PagedSlidingLayer,
+}

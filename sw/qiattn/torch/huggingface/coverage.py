@@ -33,7 +33,7 @@ def first_attention_modules(model: nn.Module) -> list[nn.Module]:
         (name, module)
         for name, module in model.named_modules()
         if isinstance(getattr(module, "layer_idx", None), int)
-        and _INTERFACE in _names_in(module.__class__)  # type: ignore[arg-type]
+        and _INTERFACE in _names_in(module.__class__)
     ]
     # Names that differ only in their numbers are of the same stack.
     return list({re.sub(r"\d+", "", name): module for name, module in reversed(numbered)}.values())

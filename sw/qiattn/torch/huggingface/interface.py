@@ -30,6 +30,7 @@ _IRRELEVANT_ARGUMENTS = frozenset(
         *("labels", "shift_labels", "logits_to_keep", "num_items_in_batch"),
     }
 )
+_NO_MASK = Mask()
 _FEATURE_NAMES = {
     "s_aux": "attention sinks",
     "sinks": "attention sinks",
@@ -52,7 +53,7 @@ def call_of(
 ) -> Call:
     """The inputs are ``[batch, heads, tokens, width]``."""
     _refuse_unhandled(module, others)
-    mask = Mask()
+    mask = _NO_MASK
     biases: tuple[Tensor, ...] = () if position_bias is None else (position_bias,)
     if isinstance(attention_mask, DescribedMask):
         if attention_mask.whole is None:
@@ -67,7 +68,7 @@ def call_of(
         key,
         value,
         mask,
-        query.shape[-1] ** -0.5 if scaling is None else scaling,
+        query.shape[-1] ** -0.5 if scaling is None else float(scaling),
         softcap,
         biases,
         dropout if module.training else 0.0,
@@ -90,6 +91,8 @@ def _is_recording_weights() -> bool:
 
 
 def _refuse_unhandled(module: nn.Module, arguments: dict[str, Any]) -> None:
+    if _IRRELEVANT_ARGUMENTS.issuperset(arguments):
+        return
     for name, value in arguments.items():
         if value is not None and name not in _IRRELEVANT_ARGUMENTS:
             feature = _FEATURE_NAMES.get(name, "an attention argument")

@@ -45,8 +45,7 @@ class QiAttention:
         check_setting(model, config)
         check_search(search)
         if search and backend not in (None, "torch"):
-            name = backend if isinstance(backend, str) else "an open one"
-            raise InputError(f'the search runs only with backend="torch", and not with {name}')
+            raise InputError("the search runs only on the torch backend, chosen by its name")
         self.search, self._has_warned = search, False
         layers = config.layers if isinstance(config, Plan) else {}
         self._by_layer = {name: Heads(configs) for name, configs in layers.items()}
@@ -68,7 +67,7 @@ class QiAttention:
         else:
             reason = "keys that are not in transformers' default cache, or a model in training"
         if self.search and call.query.shape[-2] == 1 < call.key.shape[-2]:
-            self._say_once(name, reason)
+            self.say_once(name, reason)
         return attend(call, heads, self._backend)
 
     def heads(self, name: str, call: Call) -> Heads:
@@ -89,12 +88,13 @@ class QiAttention:
 
     def _searched(self, call: Call, pages: Pages, heads: Heads) -> Tensor:
         assert self.search is not None
-        output = quickest_step(call, pages, heads, self.search, pages.length).output
+        output = quickest_step(call, pages, heads, self.search, pages.length, counted=False).output
         if call.query.requires_grad:
             return without_gradient(output, NOT_THROUGH_SEARCH, call.query)
         return output
 
-    def _say_once(self, name: str, reason: str) -> None:
+    def say_once(self, name: str, reason: str) -> None:
+        """Warn that a layer is not searched, unless that has been said of any."""
         if not self._has_warned and not torch.compiler.is_compiling():
             self._has_warned = True
             message = f"{name} reads its whole cache, exactly: the search cannot serve {reason}"

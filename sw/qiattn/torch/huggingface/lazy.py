@@ -1,7 +1,7 @@
 """Tensors that are made only if a model does something with them."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,14 +18,7 @@ class LazyTensor(Tensor):
     """
 
     make: Callable[[], Tensor]
-    whole: Tensor | None
-
-    @classmethod
-    def of(cls, one: Tensor, shape: tuple[int, ...], make: Callable[[], Tensor]) -> Self:
-        """``one`` has the type and the device, and can be expanded to the shape."""
-        lazy = one.expand(shape).as_subclass(cls)
-        lazy.make, lazy.whole = make, None
-        return lazy
+    whole: Tensor | None = None
 
     @classmethod
     def __torch_function__(
@@ -36,10 +29,16 @@ class LazyTensor(Tensor):
         if func not in _NEEDING_NO_CONTENT:
             args, kwargs = tree_map_only(LazyTensor, LazyTensor.made_whole, (args, kwargs))
         with torch._C.DisableTorchFunctionSubclass():
+            if func in _NEEDING_NO_CONTENT:
+                args = args[0].outline(), *args[1:]
             return func(*args, **kwargs or {})
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"{type(self).__name__}(shape={tuple(self.shape)})"
+
+    def outline(self) -> Tensor:
+        """Any tensor with the content's shape, type and device."""
+        return self
 
     def made_whole(self) -> Tensor:
         """The content."""
@@ -49,16 +48,21 @@ class LazyTensor(Tensor):
 
 
 class PagedStates(LazyTensor):
-    """The keys or the values that a decode step sees, which the search reads where they lie."""
+    """The keys or the values that a decode step sees, which the search reads where they lie.
+
+    Underneath it is the step's own key or value, because a view of that is the quickest to make.
+    """
 
     pages: Pages
+    first: int
+    stop: int
+    of_values: bool
 
-    @classmethod
-    def over(cls, pages: Pages, newest: Tensor, tokens: int, make: Callable[[], Tensor]) -> Self:
-        """``newest`` is the step's own key or value."""
-        states = cls.of(newest, (-1, -1, tokens, -1), make)
-        states.pages = pages
-        return states
+    def outline(self) -> Tensor:
+        return self.expand(-1, -1, self.stop - self.first, -1)
+
+    def make(self) -> Tensor:
+        return self.pages.gathered(self.first, self.stop, self.of_values)
 
 
 # torch.compile asks for most of these, if the tensor is an input of its function.

@@ -57,8 +57,8 @@ def described_mask(
     if description is None and batch_size * q_length * kv_length <= _LARGEST_WHOLE:
         return rows(slice(None))
     one = torch.ones((), dtype=torch.bool, device=others.get("device"))
-    mask = DescribedMask.of(one, (batch_size, 1, q_length, kv_length), lambda: rows(slice(None)))
-    mask.description = description or Mask(rows=rows)
+    mask = one.expand(batch_size, 1, q_length, kv_length).as_subclass(DescribedMask)
+    mask.description, mask.make = description or Mask(rows=rows), lambda: rows(slice(None))
     return mask
 
 

@@ -16,7 +16,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from qiattn.torch.kernels import cpu
 
-KERNEL_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+_KERNEL_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _OLDEST_GPU = (8, 0)
 is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
@@ -50,7 +50,7 @@ def has_kernels(tensor: Tensor) -> bool:
     That is another device or type, a trace that must stand without qiattn, a transform of
     ``torch.func``, or a forward derivative.
     """
-    if tensor.dtype not in KERNEL_TYPES:
+    if tensor.dtype not in _KERNEL_TYPES:
         return False
     if not tensor.is_cpu and (not tensor.is_cuda or why_no_gpu_kernels(tensor.device)):
         return False

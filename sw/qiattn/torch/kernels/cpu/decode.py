@@ -11,6 +11,9 @@ A step has five phases, and the threads meet after each:
 The time goes to waiting for memory, so each list of rows is prefetched well ahead of its use.
 """
 
+import threading
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -48,6 +51,7 @@ from qiattn.torch.kernels.cpu.step import (
     next_page,
     page_at,
     prefetch,
+    probs_at,
 )
 from qiattn.torch.kernels.inputs import Inputs, PagedInputs, summary_size
 
@@ -57,6 +61,8 @@ _PHASES = 5
 _LEAST_NUMBERS_PER_THREAD = 1 << 15
 # How far ahead rows and summaries are prefetched.
 _ROWS_AHEAD, _PAGES_AHEAD = 16, 2
+# Each calling thread keeps this much scratch, because allocating it shows on a short step.
+_KEPT_BYTES, _kept = 1 << 20, threading.local()
 
 
 def decode(inputs: Inputs, out: Tensor) -> None:
@@ -71,21 +77,20 @@ def decode(inputs: Inputs, out: Tensor) -> None:
         source += each.data_ptr() + first * token * size, batch * size, head * size, token * size
     padding = None if inputs.padding is None else inputs.padding[:, first:stop]
     settings = inputs.scale, inputs.softcap, 0.0, 0
-    _run(query, inputs.table, groups, value_width, source, padding, 0, stop - first, settings, out)
-
-
-def search(inputs: PagedInputs, out: Tensor) -> Tensor:
-    """Fill ``out`` from a paged cache. Gives ``[parts, batch, groups]`` counts of fetched tokens."""
-    query, size, value_width = inputs.query, out.element_size(), out.shape[3]
-    width, skipped = query.shape[3], inputs.first // PAGE
-    source = [inputs.pages.data_ptr() + 32 * skipped, 4 * summary_size(width, value_width)]
-    source += 0, 0, 0, width * size, 0, 0, 0, value_width * size
-    read_whole = 0 if inputs.read_whole is None else inputs.read_whole.data_ptr()
-    return _run(
-        *(query, inputs.table, inputs.groups, value_width, source, inputs.padding),
-        *(inputs.first % PAGE, inputs.stop - skipped * PAGE),
-        *((inputs.scale, 0.0, inputs.level, read_whole), out),
+    _run(
+        query, inputs.table, groups, value_width, source, padding, (0, stop - first), settings, out
     )
+
+
+def search(inputs: PagedInputs, out: Tensor, counted: bool) -> Tensor | None:
+    """Fill ``out`` from a paged cache. May give the tokens fetched, as ``[parts, batch, groups]``."""
+    query, table, pages, groups, padding, first, stop, scale, level, read_whole = inputs
+    width, value_width, size, skipped = query.shape[3], out.shape[3], out.itemsize, first // PAGE
+    listed = pages.data_ptr() + 32 * skipped, 4 * summary_size(width, value_width)
+    source = *listed, 0, 0, 0, width * size, 0, 0, 0, value_width * size
+    settings = scale, 0.0, level, 0 if read_whole is None else read_whole.data_ptr()
+    span = first - skipped * PAGE, stop - skipped * PAGE
+    return _run(query, table, groups, value_width, source, padding, span, settings, out, counted)
 
 
 def _in_whole_vectors(tensor: Tensor) -> Tensor:
@@ -99,15 +104,15 @@ def _run(
     table: Tensor,
     groups: int,
     value_width: int,
-    source: list[int],
+    source: Sequence[int],
     padding: Tensor | None,
-    first: int,
-    stop: int,
+    span: tuple[int, int],
     settings: tuple[float, float, float, int],
     out: Tensor,
-) -> Tensor:
-    """``source`` and ``settings`` are runs of a :class:`Step`'s fields."""
-    batch, query_heads, _, width = query.shape
+    counted: bool = False,
+) -> Tensor | None:
+    """``source``, ``span`` and ``settings`` are runs of a :class:`Step`'s fields."""
+    (batch, query_heads, _, width), stop = query.shape, span[1]
     heads, rows, pages = batch * groups, batch * query_heads, max(-(-stop // PAGE), 1)
     parts = parts_for(heads * stop * width, _LEAST_NUMBERS_PER_THREAD)
     query, padding = query.contiguous(), None if padding is None else padding.contiguous()
@@ -119,20 +124,29 @@ def _run(
     members, listed = query_heads // groups, (pages // parts + RUN) * PAGE + _ROWS_AHEAD + 4
     own = 4 * rows * value_width + 4 * (2 * members + 2) * width + 8 * pages + 16 * listed
     own += -own % LINE
-    page_notes = parts * own + 4 * PAGE * rows * pages
+    page_notes = parts * own + 8 * PAGE * rows * pages
     fetched = page_notes + 16 * rows * pages
-    scratch = out.new_empty(fetched + 16 * heads * pages, dtype=torch.uint8)
-    counts, start = out.new_empty((parts, batch, groups), dtype=torch.int32), scratch.data_ptr()
+    scratch = _scratch(fetched + 16 * heads * pages)
+    counts = out.new_empty((parts, batch, groups), dtype=torch.int32) if counted else None
+    start = scratch.data_ptr()
     step = (  # a Step, but a plain tuple is quicker to make
         *(query.data_ptr(), wide.data_ptr(), table.data_ptr(), table.shape[0], heads, groups),
         *(members, width, value_width, _KINDS[query.dtype], *source, *by_sequence(padding)),
-        *(first, stop, pages, *settings, counts.data_ptr(), start + parts * own),
+        *(*span, pages, *settings, 0 if counts is None else counts.data_ptr(), start + parts * own),
         *(start + page_notes, start + fetched, start + fetched + 8 * heads * pages, start, own),
     )
-    _KERNEL.run(step, parts, _PHASES)
+    _KERNEL.run(step, parts, _PHASES if parts > 1 else 1)
     if not is_direct:
         out.copy_(wide if out.shape[3] == value_width else wide[..., : out.shape[3]])
     return counts
+
+
+def _scratch(size: int) -> Tensor:
+    if size > _KEPT_BYTES:
+        return torch.empty(size, dtype=torch.uint8, device="cpu")
+    if not hasattr(_kept, "scratch"):
+        _kept.scratch = torch.empty(_KEPT_BYTES, dtype=torch.uint8, device="cpu")
+    return _kept.scratch  # type: ignore[no-any-return]
 
 
 @inlined
@@ -166,7 +180,7 @@ def _live_bits(step: Step, head: int, page: int) -> int:
     start = step.padding + head // step.groups * step.padding_batch + page * PAGE - step.first
     bits = 0
     for token in range(lo, hi):
-        bits |= np.int64(pointer_to(start, np.uint8)[token] != 0) << token
+        bits |= int(pointer_to(start, np.uint8)[token] != 0) << token
     return bits
 
 
@@ -234,8 +248,8 @@ def _fetch_keys(step: Step, head: int, part: int, parts: int, bitmap: int) -> No
                     d + query * channels(step, keys[3], at),
                 )
             logits = floats(logits_at(step, head * step.members + member, 0))
-            logits[tokens[0]], logits[tokens[1]] = vectors.total(a), vectors.total(b)
-            logits[tokens[2]], logits[tokens[3]] = vectors.total(c), vectors.total(d)
+            totals = vectors.four_totals(a, b, c, d)
+            logits[tokens[0]], logits[tokens[1]], logits[tokens[2]], logits[tokens[3]] = totals
 
 
 @called
@@ -295,7 +309,8 @@ def _weigh_values(step: Step, head: int, part: int, parts: int) -> None:
     for at in range(0, step.members * width, LANES):
         vectors.store(sums + 4 * at, vectors.zeros(LANES))
     count = _list_rows(step, head, part, parts, fetched, VALUES)
-    pointer_to(step.counts, np.int32)[part * step.heads + head] = count
+    if step.counts:
+        pointer_to(step.counts, np.int32)[part * step.heads + head] = count
 
     page = first_page(head, part, parts)
     while page < step.pages:
@@ -303,7 +318,7 @@ def _weigh_values(step: Step, head: int, part: int, parts: int) -> None:
         if others:
             mean = page_at(step, head, page, SUMMARIES) + step.summary_bytes - 4 * width
             for member in range(step.members):
-                probs = vectors.load(logits_at(step, first_row + member, page), PAGE)
+                probs = vectors.load(probs_at(step, first_row + member, page), PAGE)
                 mass = vectors.total(vectors.select(vectors.flags_of(others, PAGE), probs, 0))
                 for at in range(0, 4 * width, 4 * LANES):
                     own = sums + 4 * member * width + at
@@ -315,7 +330,7 @@ def _weigh_values(step: Step, head: int, part: int, parts: int) -> None:
     for index in range(0, count, 4):
         values, tokens = _four_rows(listed, index, _row_bytes(step, VALUES))
         for member in range(step.members):
-            probs, left = floats(logits_at(step, first_row + member, 0)), count - index
+            probs, left = floats(probs_at(step, first_row + member, 0)), count - index
             a, b = probs[tokens[0]], probs[tokens[1]] * _f32(left > 1)
             c, d = probs[tokens[2]] * _f32(left > 2), probs[tokens[3]] * _f32(left > 3)
             for at in range(0, width, LANES):
@@ -326,11 +341,19 @@ def _weigh_values(step: Step, head: int, part: int, parts: int) -> None:
 
 
 def _attend(phase: int, part: int, parts: int, address: int) -> None:
-    step = job_at(Step, address)
+    """A thread on its own meets no other, so it does all the phases in one call."""
+    for each in range(phase, phase + 1 if parts > 1 else _PHASES):
+        _do_phase(job_at(Step, address), each, part, parts)
+
+
+@called
+def _do_phase(step: Step, phase: int, part: int, parts: int) -> None:
     rows = step.heads * step.members
     if phase == 2:
         shape = rows, step.pages * PAGE, 1, step.table_heads
-        apply_operator(RowsJob(*shape, step.table, step.logits, step.logits, 0, 0), part, parts)
+        apply_operator(
+            RowsJob(*shape, step.table, step.logits, probs_at(step, 0, 0), 0, 0), part, parts
+        )
     elif phase == 4:
         start, stop = share(part, parts, rows * step.value_width // LANES)
         for at in range(4 * LANES * start, 4 * LANES * stop, 4 * LANES):

@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, cached_property, partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ import numba
 import numpy as np
 import torch
 from llvmlite import ir
+from numba.core import cgutils
 from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 
@@ -57,7 +59,7 @@ class Kernel:
         if parts > 1 and _pool.acquire(blocking=False):
             threads = torch.get_num_threads()
             try:
-                _launcher()(self._compiled.address, phases, parts, np.frombuffer(record, np.uint8))
+                _launcher()(self._compiled.address, phases, parts, record)
             finally:
                 _pool.release()
                 # Numba sets OpenMP's thread count when its pool starts, and torch may share that.
@@ -66,9 +68,8 @@ class Kernel:
         elif parts == phases == 1:
             self._call(0, 0, 1, record)
         else:
-            for phase in range(phases):
-                for part in range(parts):
-                    self._call(phase, part, parts, record)
+            for phase, part in product(range(phases), range(parts)):
+                self._call(phase, part, parts, record)
 
     @cached_property
     def _compiled(self) -> Any:
@@ -76,7 +77,7 @@ class Kernel:
 
     @cached_property
     def _call(self) -> Any:
-        return _CALL_FROM_PYTHON(self._compiled.address)
+        return _callable(self._compiled)
 
 
 def parts_for(work: int, least_per_thread: int) -> int:
@@ -126,7 +127,30 @@ def take_ticket(_context: Any, address: Any) -> Any:
 
     def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         count = builder.inttoptr(arguments[0], ir.IntType(64).as_pointer())
-        return builder.atomic_rmw("add", count, ir.IntType(64)(1), "monotonic")
+        return builder.atomic_rmw("add", count, ir.IntType(64)(1), "acq_rel")
+
+    return numba.int64(numba.int64), generate
+
+
+@intrinsic
+def _count_at(_context: Any, address: Any) -> Any:
+    """A count that :func:`take_ticket` raises. What a thread wrote before it did so is visible."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        count = builder.inttoptr(arguments[0], ir.IntType(64).as_pointer())
+        return builder.load_atomic(count, "acquire", 8)
+
+    return numba.int64(numba.int64), generate
+
+
+@intrinsic
+def _zeros_on_stack(_context: Any, _count: Any) -> Any:
+    """The address of this many 64-bit zeros, which last until the calling function returns."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        words = builder.alloca(ir.IntType(64), arguments[0])
+        cgutils.memset(builder, words, builder.mul(arguments[0], ir.IntType(64)(8)), 0)
+        return builder.ptrtoint(words, ir.IntType(64))
 
     return numba.int64(numba.int64), generate
 
@@ -140,21 +164,41 @@ def _call_at(_context: Any, _address: Any, _phase: Any, _part: Any, _parts: Any,
     return numba.void(*[numba.int64] * 5), generate
 
 
-def _in_parts(kernel: int, phases: int, parts: int, record: Any) -> None:
-    job = record.ctypes.data
-    for phase in range(phases):
-        for part in numba.prange(parts):
-            _call_at(kernel, phase, part, parts, job)
+def _in_parts(kernel: int, phases: int, parts: int, job: int) -> None:
+    """Each thread does its own part of a phase, and then any part that no thread has begun.
+
+    So on a busy machine, no phase waits for a thread that the system has not got round to.
+    """
+    # For each phase, a cache line apart: a claim on each part, and a count of the finished parts.
+    start = _zeros_on_stack(8 * phases * (parts + 1))
+    for thread in numba.prange(parts):
+        for phase in range(phases):
+            claims = start + 64 * (parts + 1) * phase
+            for turn in range(parts):
+                part = (np.int64(thread) + turn) % parts
+                if take_ticket(claims + 64 * part) == 0:
+                    _call_at(kernel, phase, part, parts, job)
+                    take_ticket(claims + 64 * parts)
+            # The unfinished parts are all running, so this lasts no longer than one of them.
+            while phase < phases - 1 and _count_at(claims + 64 * parts) < parts:
+                pass
 
 
 @cache
 def _launcher() -> Any:
-    record = numba.types.Array(numba.uint8, 1, "C", readonly=True)
-    signature = numba.void(numba.int64, numba.int64, numba.int64, record)
-    return _cached(_in_parts, partial(numba.njit, signature, nogil=True, parallel=True))
+    numba.get_num_threads()  # starts Numba's thread pool, which a cached function expects
+    compiled = _cached(_in_parts, partial(numba.cfunc, _SIGNATURE, parallel=True))
+    return _callable(compiled)
 
 
-def _cached(function: Callable[..., None], compiler: Callable[..., Any]) -> Any:
+def _callable(compiled: Any) -> Any:
+    """It takes the record as bytes, and lets other Python threads run meanwhile."""
+    function = _CALL_FROM_PYTHON(compiled.address)
+    function.compiled = compiled  # type: ignore[attr-defined]  # keeps the machine code alive
+    return function
+
+
+def _cached(function: Callable[..., Any], compiler: Callable[..., Any]) -> Any:
     """Compile through Numba's cache on disk, if there is anywhere to keep it."""
     # Numba notices changes to the function's own file only. It names the cache's files after the
     # function, so this name brings in all the others.

@@ -298,7 +298,7 @@ def _attend(_phase: int, part: int, _parts: int, address: int) -> None:
     queries = notes + _NOTES * _VECTOR
     sums = queries + job.width * _VECTOR
     logits = sums + (job.value_width + _CHUNK) * _VECTOR
-    # The heads that share keys share tiles too. The last tiles have the most keys, so they go first.
+    # The heads that share keys share tiles too. The last have the most keys, so they go first.
     tiles = (job.queries * job.members + _LANES - 1) // _LANES
     while True:
         ticket = take_ticket(job.next_tile)

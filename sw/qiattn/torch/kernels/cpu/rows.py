@@ -174,7 +174,7 @@ def _forward(_phase: int, part: int, parts: int, address: int) -> None:
 
 @called
 def apply_operator(job: RowsJob, part: int, parts: int) -> None:
-    """This part's rows. ``out`` may be ``logits`` itself."""
+    """This part's rows."""
     width, logits, out, steps = job.width, job.logits, job.out, job.by_row
     start, stop = share(part, parts, job.rows)
     # A short row's passes each wait for the last one's sum, so a group of rows takes them together.

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from qiattn.search import LEAST_TOKENS, PAGE, TRUSTED_DOUBT
+from qiattn.search import LEAST_TOKENS, MOST_DEVIATIONS, PAGE, TRUSTED_DOUBT
 from qiattn.torch.kernels.cpu import vectors
 from qiattn.torch.kernels.cpu.exponential import amplitude_of
 from qiattn.torch.kernels.cpu.launch import called, inlined
@@ -59,7 +59,9 @@ def estimate(step: Step, head: int, page: int, summary: int, queries: int, weigh
             cell = query * vectors.load(summary + 4 * width + at, LANES)
             base, squares = base + query * vectors.load(summary + at, LANES), squares + cell * cell
             vectors.store(weights + 4 * member * width + at, cell * places)
-        _note(step, first_row + member, _DOUBT)[page] = vectors.total(squares) * _f32(1 / 12)
+        variance = vectors.total(squares) * _f32(1 / 12)
+        doubt = min(variance, _f32(MOST_DEVIATIONS) * np.sqrt(variance))
+        _note(step, first_row + member, _DOUBT)[page] = doubt
         _note(step, first_row + member, _TOP)[page] = vectors.total(base)
     for member in range(0, step.members, 3):
         codes, own, left = summary + 8 * width, weights + 4 * member * width, step.members - member

@@ -29,11 +29,11 @@ class Step(NamedTuple):
         page_table: of a paged cache, from its first page that is seen. 0 for strided tensors.
         first: the first token seen, and ``stop`` the one after the newest, counted from that page.
         padding: a byte for each of those tokens, or 0 if none is hidden.
-        logits: float32 ``[rows, pages, 64]``. They become the probabilities.
+        logits: float32 ``[2, rows, pages, 64]``: the logits, and then the probabilities.
         page_notes: float32 ``[rows, 3, pages]``: doubts, trusted maxima, and sums below those.
         fetched: int64 ``[heads, pages]``, with a bit for each token that is read.
         live: the same, with a bit for each token that is seen.
-        counts: int32 ``[parts, heads]``: the tokens that each thread fetched.
+        counts: int32 ``[parts, heads]``: the tokens that each thread fetched. May be 0.
         own: scratch for each thread, ``own_bytes`` apart.
     """
 
@@ -102,6 +102,11 @@ def page_at(step: Step, head: int, page: int, which: int) -> int:
 @inlined
 def logits_at(step: Step, row: int, page: int) -> int:
     return step.logits + 4 * PAGE * (row * step.pages + page)
+
+
+@inlined
+def probs_at(step: Step, row: int, page: int) -> int:
+    return int(logits_at(step, step.heads * step.members + row, page))
 
 
 @inlined

@@ -1,8 +1,8 @@
 """Vectors of float32 for Numba, with the arithmetic of numbers.
 
 Numba vectorises simple loops by itself, but it cannot be told to keep a block of sums in registers,
-which a fast matrix product needs. These are LLVM's own vectors. It maps them onto whatever registers
-the processor has, so nothing here is particular to one instruction set.
+which a fast matrix product needs. These are LLVM's own vectors. It maps them onto whatever
+registers the processor has, so nothing here is particular to one instruction set.
 """
 
 import operator
@@ -241,6 +241,29 @@ def _folder(combine: Callable[[Any, Any, Any], Any]) -> Any:
 
 #: Over a vector's lanes.
 total, largest = _folder(lambda builder, a, b: builder.fadd(a, b)), _folder(_larger)
+
+
+@intrinsic
+def four_totals(_context: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    """The :func:`total` of each. Two halved vectors make one, so this takes far fewer steps."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        def halved(left: Any, right: Any, run: int) -> Any:
+            """Each run of lanes becomes one half as long."""
+            lanes = range(left.type.count * (1 if left is right else 2))
+            halves = (
+                [i for i in lanes if (i % run >= run // 2) == upper] for upper in (False, True)
+            )
+            return builder.fadd(*(_shuffled(builder, left, right, half) for half in halves))
+
+        pairs = [halved(*values[at : at + 2], a.lanes) for at in (0, 2)]
+        runs, run = halved(pairs[0], pairs[1], a.lanes // 2), a.lanes // 4
+        while run > 1:
+            runs, run = halved(runs, runs, run), run // 2
+        totals = [builder.extract_element(runs, _I32(i)) for i in range(4)]
+        return context.make_tuple(builder, signature.return_type, totals)
+
+    return types.UniTuple(types.float32, 4)(a, b, c, d), generate
 
 
 @intrinsic
