@@ -65,7 +65,7 @@ rtos: .venv/.installed ## Cross-compile the firmware; KERNEL_INCLUDE=your kernel
 hls: .venv/.installed ## Synthesise the C kernel with Vitis HLS
 	@$(RUN) $(MAKE) --no-print-directory -C hw/hls
 
-bench: setup ## Produce the headline figures and a report, in 20 minutes; TEXT=a file for perplexity
+bench: setup ## Produce the headline figures and a report, in 20 minutes; TEXT=a book adds 15 for the search
 	@.venv/bin/pip install --quiet --constraint constraints.txt pennylane
 	@$(RUN) scripts/bench.sh "build/bench-$$(date +%Y%m%d-%H%M%S)" $(if $(TEXT),"$(TEXT)")
 

@@ -116,11 +116,12 @@ def main(text: Path, name: str) -> None:
     click.echo("Attention alone on generated heads, in float32:")
     for shape, context in product(SHAPES, CONTEXTS):
         found = time_search(head_shape(shape), context, 1, torch.empty(0))
+        ours, theirs = 1e6 * found.seconds, 1e6 * found.torch_seconds
         click.echo(
-            f"{shape:>12}{context:7}{1e6 * found.seconds:8.0f} us, SDPA {1e6 * found.torch_seconds:6.0f}:"
-            f" {found.torch_seconds / found.seconds:4.1f}x, with {found.fetched_share:.0%} fetched"
+            f"{shape:>12}{context:7}{ours:8.0f} us, SDPA {theirs:6.0f}: {theirs / ours:4.1f}x, "
+            f"with {found.fetched_share:.0%} fetched"
         )
-    sys.exit(missed)
+    sys.exit(bool(missed))
 
 
 if __name__ == "__main__":

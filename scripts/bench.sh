@@ -35,6 +35,7 @@ done
 if [ -n "${2:-}" ]; then
     step qiattn bench HuggingFaceTB/SmolLM2-135M --workload long-8k --search --text "$2" \
         --warm-up 1 -o "$runs/search"
+    step python benchmarks/search.py "$2"
     step qiattn sweep level --text "$2" --set level=1,4 -o "$runs/level"
 fi
 step qiattn sweep needle --search --set context=4000 --set retrieval=false --set difficulty=easy \

@@ -103,6 +103,10 @@ def run() -> None:
     # torch and transformers make a million objects that last. Searching them for garbage, as
     # they are imported and again at the end, would take a third of a short command's time.
     gc.set_threshold(100_000)
-    # Triton reports as leaked whatever is left uncollected, so then the end has to wait.
-    atexit.register(lambda: "triton" in sys.modules or gc.freeze())
+    atexit.register(_skip_last_collection)
     main(prog_name="qiattn")
+
+
+def _skip_last_collection() -> None:
+    if "triton" not in sys.modules:  # it would report all its objects as leaked
+        gc.freeze()

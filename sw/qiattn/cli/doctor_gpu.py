@@ -46,7 +46,7 @@ def describe(report: dict[str, Any]) -> list[str]:
     if report["kernel_timings"]:
         lines += [
             "\nMeasured in float16 on generated heads, half of which amplify\n",
-            "| Kernel | Shape | Context | Batch | µs | torch's µs | Ratio | Cache, GB/s | Fetched |",
+            "| Kernel | Shape | Context | Batch | µs | torch's µs | Ratio | GB/s | Fetched |",
             "|---|---|---|---|---|---|---|---|---|",
             *map(_timing_line, report["kernel_timings"]),
         ]

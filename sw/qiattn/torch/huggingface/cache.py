@@ -55,8 +55,11 @@ class PagedLayer(DynamicLayer):
     pages: Pages
     keys, values = _after_unpaging("keys"), _after_unpaging("values")
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
         """Append, and give all that the new queries see. A decode step's are not copied."""
+        keys, values = key_states, value_states
         if torch.compiler.is_compiling():  # a graph cannot hold the pages' addresses
             return _update_outside_graph(self, keys, values)  # type: ignore[no-any-return]
         pages, tokens = self.pages, keys.shape[2]

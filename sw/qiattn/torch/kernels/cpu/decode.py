@@ -83,7 +83,7 @@ def decode(inputs: Inputs, out: Tensor) -> None:
 
 
 def search(inputs: PagedInputs, out: Tensor, counted: bool) -> Tensor | None:
-    """Fill ``out`` from a paged cache. May give the tokens fetched, as ``[parts, batch, groups]``."""
+    """Fill ``out`` from a paged cache. May count the fetched tokens, by part, sequence and head."""
     query, table, pages, groups, padding, first, stop, scale, level, read_whole = inputs
     width, value_width, size, skipped = query.shape[3], out.shape[3], out.itemsize, first // PAGE
     listed = pages.data_ptr() + 32 * skipped, 4 * summary_size(width, value_width)

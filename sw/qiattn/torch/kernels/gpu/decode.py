@@ -63,7 +63,7 @@ _NOT_STRIDED = None, 0, 0, 0
 
 
 class _Cache(NamedTuple):
-    """Keys and values, strided or paged. Blocks start at ``origin``, and padding at ``padded_from``."""
+    """Strided or paged. Blocks start at token ``origin``, and the padding at ``padded_from``."""
 
     key: tuple[Tensor | None, int, int, int]
     value: tuple[Tensor | None, int, int, int]
@@ -87,7 +87,7 @@ def decode(inputs: Inputs, out: Tensor) -> None:
 
 
 def search(inputs: PagedInputs, out: Tensor, counted: bool) -> Tensor | None:
-    """Fill ``out`` from a paged cache. May give the tokens fetched, as ``[parts, batch, groups]``."""
+    """Fill ``out`` from a paged cache. May count the fetched tokens, by part, sequence and head."""
     (batch, heads, _, width), groups, first = inputs.query.shape, inputs.groups, inputs.first
     span = first - first % PAGE.value, first, inputs.stop
     cache = _Cache(_NOT_STRIDED, _NOT_STRIDED, inputs.pages, groups, *span, first)

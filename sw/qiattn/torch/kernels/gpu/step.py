@@ -26,7 +26,7 @@ summary_size = triton.constexpr_function(inputs.summary_size)
 
 
 class Split(NamedTuple):
-    """The tokens in a block, the blocks, those in a part, the parts, and the loads kept in flight."""
+    """Tokens in a block, blocks in all, blocks in a part, parts, and loads kept in flight."""
 
     block: int
     blocks: int
