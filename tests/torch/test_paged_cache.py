@@ -309,3 +309,31 @@ def test_a_cache_from_inference_mode_goes_on_outside_it():
 def test_a_bad_request_is_named(options, message):
     with pytest.raises(InputError, match=message):
         enable(build(), **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_paged", [False, True])
+def test_a_compiled_model_runs_exactly_and_says_so(is_paged):
+    model = searching_model(search=None)
+    expected = decoded(model, step(model, IDS[:, :600])[1], 600, 601)
+    plain = step(model, IDS[:, :600])[1]
+    enable(model, CONFIG, search=SEARCH)
+    cache = step(model, IDS[:, :600])[1] if is_paged else plain
+    torch.compiler.reset()
+    model.forward = torch.compile(model.forward, backend="eager", fullgraph=not is_paged)
+    with pytest.warns(UserWarning, match="compiled model reads its whole cache"):
+        assert_close(decoded(model, cache, 600, 601), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("search", [None, SEARCH])
+@pytest.mark.parametrize("shape", [(3, 1, 1, 601), (2, 1, 1, 300)])
+def test_a_mask_of_the_wrong_shape_never_reaches_a_kernel(search, shape):
+    model = searching_model(search=search)
+    options = {cache_argument(type(model)): step(model, IDS[:, :600])[1]}
+    with warnings.catch_warnings(action="ignore"), pytest.raises(RuntimeError, match="size"):
+        model(IDS[:, 600:601], attention_mask=torch.ones(shape, dtype=torch.bool), **options)
+
+
+def test_layers_that_are_made_as_they_are_needed_are_paged_too():
+    cache = step(searching_model(), IDS[:, :9], hf.DynamicCache())[1]
+    assert [layer.pages.length for layer in cache.layers] == [9, 9]

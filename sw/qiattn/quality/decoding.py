@@ -44,7 +44,7 @@ def _why_read_whole(call: Call) -> str | None:
     pages = Pages()
     pages.append(call.key[:, :, :1], call.value[:, :, :1])
     # A decode step needs no causal mask or window: its cache holds only the tokens that it sees.
-    step = call._replace(mask=call.mask._replace(causal_offset=None, window=None))
+    step = call._replace(mask=call.mask._replace(causal_offset=None, window=None, padding=None))
     if reason := why_not_searched(step, pages):
         return reason
     if call.mask.causal_offset != 0 or call.mask.padding is not None:

@@ -12,29 +12,30 @@ from qiattn.torch.kernels.inputs import EVERYTHING, MOST_KEYS, WIDEST, WIDTH_STE
 def can_fuse(call: Call) -> bool:
     """Whether :func:`fused` takes the call. Gradients, weights and biases all need the logits."""
     query, key, value = call.query, call.key, call.value
-    if call.biases or call.dropout or call.with_weights or call.mask.rows or query.ndim != 4:
+    if call.biases or call.dropout or call.with_weights or call.mask.rows:
+        return False
+    if not query.ndim == value.ndim == 4:
         return False
     if torch.is_grad_enabled() and (
         query.requires_grad or key.requires_grad or value.requires_grad
     ):
         return False
-    (batch, _, _, width), (key_batch, groups, keys, _), value_shape = (
-        query.shape,
-        key.shape,
-        value.shape,
-    )
+    batch, heads, _, width = query.shape
+    _, groups, keys, value_width = value.shape
     return (
         call.scale > 0
-        and query.dtype == key.dtype == value.dtype
-        and (batch, groups, keys) == value_shape[:3]
-        and batch == key_batch
-        and 0 < keys <= MOST_KEYS
         and query.numel() > 0
-        and width % WIDTH_STEP == value_shape[3] % WIDTH_STEP == 0
-        and 0 < value_shape[3] <= WIDEST >= width
+        and query.dtype == key.dtype == value.dtype
+        and key.shape == (batch, groups, keys, width)
+        and value.shape[0] == batch
+        and heads % groups == 0
+        and 0 < keys <= MOST_KEYS
+        and width % WIDTH_STEP == value_width % WIDTH_STEP == 0
+        and 0 < value_width <= WIDEST >= width
         and devices.has_kernels(query)
         and devices.has_kernels(key)
         and devices.has_kernels(value)
+        and call.mask.fits(query, keys)
         and query.device == key.device == value.device
     )
 

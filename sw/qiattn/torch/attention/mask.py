@@ -39,8 +39,18 @@ class Mask(NamedTuple):
     def of(cls, visible: Tensor, query: Tensor, keys: int) -> "Mask":
         """A boolean tensor. If all queries and heads share it, it is padding."""
         if visible.ndim == query.ndim == 4 and visible.shape[1] == visible.shape[2] == 1:
-            return cls(padding=visible[:, 0, 0].expand(-1, keys))
+            return cls(padding=visible[:, 0, 0, :keys].expand(-1, keys))
         return cls(rows=lambda rows: part_of(visible, rows, slice(None)))
+
+    def fits(self, query: Tensor, keys: int) -> bool:
+        """Whether its tensors suit these queries. A kernel would read past the end of others."""
+        for tensor, shape in ((self.padding, (keys,)), (self.spans, (query.shape[2], 2))):
+            if tensor is not None and (
+                tensor.shape not in ((1, *shape), (query.shape[0], *shape))
+                or tensor.device != query.device
+            ):
+                return False
+        return True
 
     def reach(self, rows: slice, keys: int) -> slice:
         """The keys that these queries may see, as far as the host knows. There is at least one."""

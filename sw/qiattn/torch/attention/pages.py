@@ -157,9 +157,8 @@ class Pages:
         """Keep these sequences of the batch, in this order. One may be taken twice."""
         if not self.length:
             return
-        order = torch.arange(self.shape.batch, device=self.shape.device)[
-            sequences.to(self.shape.device)
-        ]
+        device = self.shape.device
+        order = torch.arange(self.shape.batch, device=device)[sequences.to(device)]
         with torch.inference_mode(False):
             self._segments = [
                 _Segment(start, *(t.index_select(0, order) for t in tensors))
@@ -200,11 +199,9 @@ class Pages:
         """Enter a segment's pages in the table. The entries are worked out on the device."""
         first, stop, device = segment.start // PAGE, segment.stop // PAGE, segment.keys.device
         if stop > len(self.table) or device != self.table.device:
+            old = self.table
             with torch.inference_mode(False):
-                old, self.table = (
-                    self.table,
-                    torch.empty(2 * stop, 4, dtype=torch.int64, device=device),
-                )
+                self.table = torch.empty(2 * stop, 4, dtype=torch.int64, device=device)
             if len(old) and first:
                 self.table[: len(old)] = old
         for column, tensor in enumerate(segment[1:]):

@@ -70,8 +70,17 @@ def why_not_searched(call: Call, pages: Pages) -> str | None:
         return "attention weights or dropout"
     if max(shape.width, shape.value_width) > WIDEST or not call.scale > 0:
         return f"a head wider than {WIDEST}, or a scale that is not above 0"
-    if query.shape[::3] != (shape.batch, shape.width) or query.device != shape.device:
+    batch, heads, _, width = query.shape
+    if (batch, width, query.device) != (
+        shape.batch,
+        shape.width,
+        shape.device,
+    ) or heads % shape.heads:
         return "queries of another shape than the keys'"
+    if mask.padding is not None and not mask.fits(
+        query, pages.length - pages.first_seen(pages.length - 1)
+    ):
+        return "a mask of another shape than the keys'"
     if not pages.has_kernels:
         return f"{shape.dtype} on {shape.device}, for which it has no kernel"
     return None

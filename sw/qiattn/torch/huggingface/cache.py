@@ -4,6 +4,7 @@ The cache object stays the one that transformers or the user made. Only its laye
 and each changes back if its tensors are asked for.
 """
 
+import warnings
 from typing import Any
 
 import torch
@@ -61,7 +62,7 @@ class PagedLayer(DynamicLayer):
         """Append, and give all that the new queries see. A decode step's are not copied."""
         keys, values = key_states, value_states
         if torch.compiler.is_compiling():  # a graph cannot hold the pages' addresses
-            return _update_outside_graph(self, keys, values)  # type: ignore[no-any-return]
+            return _unpaged_outside_graph(self).update(keys, values)  # type: ignore[no-any-return]
         pages, tokens = self.pages, keys.shape[2]
         start, seen = pages.length, [keys, values]
         first, self.cumulative_length = pages.first_seen(start), start + tokens
@@ -126,7 +127,15 @@ class PagedSlidingLayer(PagedLayer, DynamicSlidingWindowLayer):
         self.unpaged().activate_past_recording(**options)
 
 
-_update_outside_graph = torch.compiler.disable(PagedLayer.update)
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def warn_while_compiling() -> bool:
+    """The decorator has this run as a graph is recorded. A plain warning would break the graph."""
+    message = "a compiled model reads its whole cache, exactly: the search cannot serve it"
+    warnings.warn(message, stacklevel=1)
+    return True
+
+
+_unpaged_outside_graph = torch.compiler.disable(PagedLayer.unpaged)
 _PAGED_CLASSES: dict[Any, Any] = {
     DynamicLayer: PagedLayer,
     DynamicSlidingWindowLayer: PagedSlidingLayer,

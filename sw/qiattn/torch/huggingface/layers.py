@@ -59,7 +59,7 @@ class QiAttention:
         heads, key, value = self.heads(name, call), call.key, call.value
         if type(key) is PagedStates and type(value) is PagedStates:
             reason = "a model that changes its keys or values after caching them"
-            if key.whole is value.whole is None:
+            if key.whole is value.whole is None and call.query.shape[2] == 1:
                 reason = why_not_searched(call, key.pages)  # type: ignore[assignment]
             if self.search and reason is None:
                 return Attended(self._searched(call, key.pages, heads))
@@ -95,7 +95,11 @@ class QiAttention:
 
     def say_once(self, name: str, reason: str) -> None:
         """Warn that a layer is not searched, unless that has been said of any."""
-        if not self._has_warned and not torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
+            from qiattn.torch.huggingface.cache import warn_while_compiling
+
+            warn_while_compiling()
+        elif not self._has_warned:
             self._has_warned = True
             message = f"{name} reads its whole cache, exactly: the search cannot serve {reason}"
             warnings.warn(message, stacklevel=2)

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from llvmlite.binding import get_host_cpu_features
+from numba import config
+from numba.core.codegen import get_host_cpu_features
 from torch import Tensor
 
 from qiattn.torch.kernels.closed_form import blend, least_marked, walk
@@ -30,7 +31,8 @@ from qiattn.torch.kernels.inputs import Inputs
 
 _f32 = np.float32
 # Four vectors of sums must fit in the registers, with room to spare.
-_LANES = 64 if get_host_cpu_features().get("avx512f") else 16
+_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_LANES = 64 if "+avx512f" in _FEATURES else 16
 _VECTOR = 4 * _LANES  # bytes
 # Keys whose probabilities are made at once. They stay in the first-level cache for the product.
 _CHUNK = 64

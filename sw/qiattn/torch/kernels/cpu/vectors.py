@@ -256,7 +256,7 @@ def four_totals(_context: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
             )
             return builder.fadd(*(_shuffled(builder, left, right, half) for half in halves))
 
-        pairs = [halved(*values[at : at + 2], a.lanes) for at in (0, 2)]
+        pairs = [halved(values[at], values[at + 1], a.lanes) for at in (0, 2)]
         runs, run = halved(pairs[0], pairs[1], a.lanes // 2), a.lanes // 4
         while run > 1:
             runs, run = halved(runs, runs, run), run // 2

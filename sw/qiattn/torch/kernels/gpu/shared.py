@@ -55,11 +55,11 @@ def kernel(function: Callable[..., None]) -> Any:
     return triton.jit(function, do_not_specialize=integers)
 
 
-def launch(function: Any, programs: int, first: Tensor, *arguments: Any, **options: Any) -> None:
+def launch(function: Any, programs: int, *arguments: Any, **options: Any) -> None:
     """Queue a kernel on the current stream of the first argument's device."""
     if programs:
-        with torch.cuda.device_of(first):
-            function[(programs,)](first, *arguments, enable_fp_fusion=True, **options)
+        with torch.cuda.device_of(arguments[0]):
+            function[(programs,)](*arguments, enable_fp_fusion=True, **options)
 
 
 def aligned(tensor: Tensor) -> tuple[Tensor, int, int, int]:
