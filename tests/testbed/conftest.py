@@ -18,9 +18,9 @@ def calls(monkeypatch):
         seen.fed.append(ids.shape[1])
         return real_step(model, ids, cache)
 
-    def search_step(call, pages, heads, level, stop, *more):
+    def search_step(call, pages, heads, level, stop, *more, **options):
         seen.searched.append((level, stop))
-        return real_search(call, pages, heads, level, stop, *more)
+        return real_search(call, pages, heads, level, stop, *more, **options)
 
     monkeypatch.setattr(decoding, "step", step)
     monkeypatch.setattr(searching, "search_step", search_step)

@@ -106,7 +106,7 @@ def test_level_0_generates_what_a_plain_cache_does(kind, options):
 
 @pytest.mark.parametrize("kind", ["llama", "mistral"])
 def test_drafts_that_are_checked_and_cropped(kind):
-    model, options = searching_model(kind, Search(0)), {"max_new_tokens": 20}
+    model, options = searching_model(kind, Search(0)), {"max_new_tokens": 20, "eos_token_id": 0}
     expected = model.generate(IDS[:1, :630], **options)
     with warnings.catch_warnings(action="ignore"):  # a window that records its past is not paged
         assert torch.equal(

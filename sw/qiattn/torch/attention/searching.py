@@ -71,11 +71,8 @@ def why_not_searched(call: Call, pages: Pages) -> str | None:
     if max(shape.width, shape.value_width) > WIDEST or not call.scale > 0:
         return f"a head wider than {WIDEST}, or a scale that is not above 0"
     batch, heads, _, width = query.shape
-    if (batch, width, query.device) != (
-        shape.batch,
-        shape.width,
-        shape.device,
-    ) or heads % shape.heads:
+    is_alike = (batch, width, query.device) == (shape.batch, shape.width, shape.device)
+    if not is_alike or heads % shape.heads:
         return "queries of another shape than the keys'"
     if mask.padding is not None and not mask.fits(
         query, pages.length - pages.first_seen(pages.length - 1)

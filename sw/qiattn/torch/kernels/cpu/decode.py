@@ -191,20 +191,16 @@ def _list_rows(step: Step, head: int, part: int, parts: int, bitmap: int, which:
     The last row is repeated after the end, so that the list can be read four at a time, and ahead.
     """
     listed, count = integers(_own(step, part)[4]), 0
-    stride, page = (
-        step.key_token if which == KEYS else step.value_token,
-        first_page(head, part, parts),
-    )
+    stride = step.key_token if which == KEYS else step.value_token
+    page = first_page(head, part, parts)
     while page < step.pages:
         bits = integers(bitmap)[page]
         if bits:
             start = page_at(step, head, page, which)
             while bits:
                 token = vectors.lowest_set_bit(bits)
-                listed[2 * count], listed[2 * count + 1] = (
-                    start + token * stride,
-                    page * PAGE + token,
-                )
+                listed[2 * count] = start + token * stride
+                listed[2 * count + 1] = page * PAGE + token
                 bits, count = bits & (bits - 1), count + 1
         page = next_page(page, parts)
     if count:
@@ -239,14 +235,10 @@ def _fetch_keys(step: Step, head: int, part: int, parts: int, bitmap: int) -> No
             a = b = c = d = vectors.zeros(LANES)
             for at in range(0, step.width, LANES):
                 query = vectors.load(queries + 4 * (member * step.width + at), LANES)
-                a, b = (
-                    a + query * channels(step, keys[0], at),
-                    b + query * channels(step, keys[1], at),
-                )
-                c, d = (
-                    c + query * channels(step, keys[2], at),
-                    d + query * channels(step, keys[3], at),
-                )
+                a = a + query * channels(step, keys[0], at)
+                b = b + query * channels(step, keys[1], at)
+                c = c + query * channels(step, keys[2], at)
+                d = d + query * channels(step, keys[3], at)
             logits = floats(logits_at(step, head * step.members + member, 0))
             totals = vectors.four_totals(a, b, c, d)
             logits[tokens[0]], logits[tokens[1]], logits[tokens[2]], logits[tokens[3]] = totals

@@ -57,19 +57,30 @@ class Kernel:
         """Run the phases in turn. All parts of a phase finish before the next phase starts."""
         record = self._pack(*job)
         if parts > 1 and _pool.acquire(blocking=False):
-            threads = torch.get_num_threads()
             try:
-                _launcher()(self._compiled.address, phases, parts, record)
+                self._run_on_threads(record, parts, phases)
             finally:
                 _pool.release()
-                # Numba sets OpenMP's thread count when its pool starts, and torch may share that.
-                if torch.get_num_threads() != threads:
-                    torch.set_num_threads(threads)
         elif parts == phases == 1:
             self._call(0, 0, 1, record)
         else:
             for phase, part in product(range(phases), range(parts)):
                 self._call(phase, part, parts, record)
+
+    def _run_on_threads(self, record: bytes, parts: int, phases: int) -> None:
+        threads, most = torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS
+        # Numba and torch may share OpenMP's threads. If each asked for another number of them,
+        # some would be ended and started again at every call.
+        before = numba.get_num_threads() if threads < most else None
+        try:
+            if before:
+                numba.set_num_threads(threads)
+            _launcher()(self._compiled.address, phases, parts, record)
+        finally:
+            if before:
+                numba.set_num_threads(before)
+            if torch.get_num_threads() != threads:  # Numba sets it when its pool starts
+                torch.set_num_threads(threads)
 
     @cached_property
     def _compiled(self) -> Any:

@@ -83,10 +83,8 @@ def prefill(inputs: Inputs, out: Tensor) -> None:
     _, groups, keys, value_width = inputs.value.shape
     keys = max(min(keys, queries + inputs.causal_offset), 1)  # a static cache has many more
     key, value = (each[:, :, :keys].float().contiguous() for each in (inputs.key, inputs.value))
-    query, wide = (
-        inputs.query.float(),
-        out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32),
-    )
+    query = inputs.query.float()
+    wide = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
     query = query if query.stride(3) == 1 else query.contiguous()
     padding = None if inputs.padding is None else inputs.padding.contiguous()
     if padding is not None:  # a probability of 0 would not stop a NaN
@@ -139,12 +137,10 @@ def _put(address: int, index: int, vector: Any) -> None:
 def _four_sums(rows: Any, stride: int, lanes: int, count: int, sums: Any) -> Any:
     """Add ``rows[r][i * stride]`` times vector ``i`` at ``lanes`` to sum ``r``, for each ``i``."""
     a, b, c, d = sums
-    row_a, row_b, row_c, row_d = (
-        _floats(rows[0]),
-        _floats(rows[1]),
-        _floats(rows[2]),
-        _floats(rows[3]),
-    )
+    row_a = _floats(rows[0])
+    row_b = _floats(rows[1])
+    row_c = _floats(rows[2])
+    row_d = _floats(rows[3])
     for i in range(count):
         vector, at = _get(lanes, i), i * stride
         a, b = a + vector * row_a[at], b + vector * row_b[at]
@@ -179,12 +175,10 @@ def _take_queries(job: _Job, tile: Any, notes: int, queries: int) -> tuple[int, 
             span = pointer_to(job.spans + batch * job.spans_batch + 8 * position, np.int32)
             first, stop = max(first, span[0]), min(stop, span[1])
         _floats(notes)[_FIRST * _LANES + lane], _floats(notes)[_STOP * _LANES + lane] = first, stop
-        lo, hi, inner_lo, inner_hi = (
-            min(lo, first),
-            max(hi, stop),
-            max(inner_lo, first),
-            min(inner_hi, stop),
-        )
+        lo = min(lo, first)
+        hi = max(hi, stop)
+        inner_lo = max(inner_lo, first)
+        inner_hi = min(inner_hi, stop)
     return lo, max(hi, lo), inner_lo, inner_hi
 
 

@@ -91,21 +91,17 @@ def weigh_page(step: Step, head: int, page: int, sure: int) -> None:
 @called
 def choose(step: Step, head: int, part: int, parts: int, chosen: int) -> None:
     """For this thread's pages, set at ``chosen`` a bit for each further token to fetch."""
-    live, sure = (
-        integers(step.live + 8 * head * step.pages),
-        integers(step.fetched + 8 * head * step.pages),
-    )
+    live = integers(step.live + 8 * head * step.pages)
+    sure = integers(step.fetched + 8 * head * step.pages)
     tokens = 0
     for page in range(step.pages):
         tokens += vectors.count_bits(live[page])
         integers(chosen)[page] = 0
     least_share = math.log(step.level / max(tokens, LEAST_TOKENS))
     for row in range(head * step.members, (head + 1) * step.members):
-        doubts, tops, sums = (
-            _note(step, row, _DOUBT),
-            _note(step, row, _TOP),
-            _note(step, row, _SUM),
-        )
+        doubts = _note(step, row, _DOUBT)
+        tops = _note(step, row, _TOP)
+        sums = _note(step, row, _SUM)
         top, z = tops[0], _f32(0)
         for page in range(step.pages):
             top = max(top, tops[page])

@@ -269,10 +269,8 @@ def _or_mean(
 ) -> tl.tensor:
     """A block's values, with their page's mean in the rows where it stands in."""
     size: tl.constexpr = summary_size(key_width, width)
-    summary, channels = (
-        page_at(pages, SUMMARIES, head, token, size, tl.float32),
-        channel_range(width),
-    )
+    summary = page_at(pages, SUMMARIES, head, token, size, tl.float32)
+    channels = channel_range(width)
     mean = tl.load(summary + size - width + channels, channels < width, 0.0).to(values.dtype)
     return tl.where(stands_in[:, None], mean[None, :], values)
 
@@ -324,12 +322,10 @@ def _join_parts(
         total = tl.sum(tl.load(numbers + 4, is_part, 0.0) * fade)
         linear = tl.sum(rows_at(record + width, is_part, width) * fade[:, None], 0)
         plain = tl.sum(rows_at(record + 2 * width, is_part & ~is_wide, width), 0)
-        k, marked, marked_plain, marked_linear = (
-            0 * z,
-            0 * z,
-            tl.zeros_like(plain),
-            tl.zeros_like(plain),
-        )
+        k = 0 * z
+        marked = 0 * z
+        marked_plain = tl.zeros_like(plain)
+        marked_linear = tl.zeros_like(plain)
         for start in range(0, blocks, _SCAN):
             indices = start + tl.arange(0, _SCAN)
             peaks = tl.load(block_tops + row * blocks + indices, indices < blocks, HIDDEN)

@@ -166,17 +166,8 @@ def _attend(
 
     by_row = tl.zeros([height], tl.float32)
     by_channel = tl.zeros([height, padded(value_width)], tl.float32)
-    no_flags = tl.zeros([height], tl.int32)
-    state = (
-        by_row + LOWEST,
-        by_row - LOWEST,
-        by_row,
-        by_row,
-        by_row,
-        no_flags,
-        by_channel,
-        by_channel,
-    )
+    top, least, flags = by_row + LOWEST, by_row - LOWEST, tl.zeros([height], tl.int32)
+    state = top, least, by_row, by_row, by_row, flags, by_channel, by_channel
     # The diagonal goes first. It and the first block hold most of the mass, so few get flags.
     for edge in range(hi - inner_hi + inner_lo - lo):
         index = tl.where(edge < hi - inner_hi, inner_hi + edge, lo + edge - (hi - inner_hi))
@@ -217,10 +208,8 @@ def _attend(
 
     if tl.max(tl.abs(steps)) > 0:
         # What each live key adds for being live, and each marked one for being marked.
-        floor, gain = (
-            head.weight * c_rest * c_rest * per_z,
-            head.weight * (c_marked - c_rest) * per_z,
-        )
+        floor = head.weight * c_rest * c_rest * per_z
+        gain = head.weight * (c_marked - c_rest) * per_z
         sums += (batch * groups + group) * (keys // block) * value_width
         inner_sum = _sum_of_rows(sums, inner_lo, inner_hi, value_width)
         result += tl.where(is_wide, 0.0, floor)[:, None] * inner_sum[None, :]

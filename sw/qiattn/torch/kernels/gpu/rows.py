@@ -42,10 +42,8 @@ def backward(logits: Tensor, table: Tensor, gradient: Tensor) -> tuple[Tensor, T
 
 def _run(logits: Tensor, table: Tensor, gradient: Tensor | None, by_row: Tensor | None) -> Tensor:
     logits, width = logits.contiguous(), logits.shape[-1]
-    out, sizes = (
-        torch.empty_like(logits),
-        (width, logits.shape[-2] if len(table) > 1 else 1, len(table)),
-    )
+    out = torch.empty_like(logits)
+    sizes = (width, logits.shape[-2] if len(table) > 1 else 1, len(table))
     launch(_kernel, logits.numel() // width, logits, table, gradient, out, by_row, *sizes)
     return out
 

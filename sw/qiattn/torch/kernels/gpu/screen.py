@@ -34,10 +34,8 @@ from qiattn.torch.kernels.gpu.step import (
 #: A part's share of Z is a maximum, a sum below it, and the tokens seen.
 SHARE = tl.constexpr(3)
 _SURE = tl.constexpr(math.inf)
-_LEAST_TOKENS, _TRUSTED_DOUBT = (
-    tl.constexpr(search.LEAST_TOKENS),
-    tl.constexpr(search.TRUSTED_DOUBT),
-)
+_LEAST_TOKENS = tl.constexpr(search.LEAST_TOKENS)
+_TRUSTED_DOUBT = tl.constexpr(search.TRUSTED_DOUBT)
 _MOST_DEVIATIONS = tl.constexpr(search.MOST_DEVIATIONS)
 # Padding is looked through this many tokens at a time.
 _SCAN = tl.constexpr(1024)
@@ -124,10 +122,8 @@ def bounds(
 ) -> tl.tuple:
     """Each row's largest trusted estimate, and how far from it a logit must reach to be fetched."""
     part = tl.arange(0, MOST_PARTS)[None, :]
-    share, exists = (
-        shares + (row[:, None] * parts + part) * SHARE,
-        is_member[:, None] & (part < parts),
-    )
+    share = shares + (row[:, None] * parts + part) * SHARE
+    exists = is_member[:, None] & (part < parts)
     tops = tl.load(share, exists, LOWEST)
     top = tl.max(tops, 1)
     fade = amplitudes(tops, top[:, None], unit)
