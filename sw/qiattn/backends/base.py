@@ -158,7 +158,7 @@ class Backend(ABC):
             width: channels in each.
             capacity: the most tokens that it will hold.
         """
-        raise InputError(f"{type(self).__name__} keeps no cache: the torch backend does")
+        raise InputError(f"{type(self).__name__} keeps no cache: torch, model and rtl do")
 
     def counters(self) -> Counters:
         """Totals since the backend was opened."""

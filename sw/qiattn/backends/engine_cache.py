@@ -1,0 +1,203 @@
+"""The host's side of a cache that an engine keeps.
+
+The host codes the tokens and the pages, so it keeps the newest page's keys and values, and no
+others. Tokens that are appended a few at a time travel with the next step, in the same tile.
+"""
+
+import math
+import weakref
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from qiattn.backends.cache import Cache
+from qiattn.backends.engine import Engine
+from qiattn.config import Config
+from qiattn.engine import coding, tiles
+from qiattn.engine import formats as f
+from qiattn.engine.layout import BEAT, FIRST_TOKEN_SLOT, Layout, coded_pages
+from qiattn.engine.queries import Queries, fetch_gap
+from qiattn.engine.tiles import Kind, Writes
+from qiattn.errors import InputError
+from qiattn.search import PAGE, Search
+
+if TYPE_CHECKING:
+    from qiattn.backends.base import Backend
+
+# An upload or a download is cut into tiles of about this size.
+_TILE_BYTES = 1 << 20
+_MOST_BYTES = 1 << 31
+
+
+class EngineCache(Cache):
+    """A narrower head is padded to one of the engine's widths.
+
+    Its bits depend only on its tokens, and not on how they were split between appends.
+    """
+
+    def __init__(self, backend: "Backend", engine: Engine, *sizes: int) -> None:
+        backend._check_open()
+        super().__init__(backend, *sizes)
+        if self.width > max(f.WIDTHS) or self.capacity > f.MOST_TOKENS:
+            raise InputError(
+                f"the engine takes heads of up to {max(f.WIDTHS)} channels and {f.MOST_TOKENS:,} "
+                f"tokens, not {self.width} and {self.capacity:,}"
+            )
+        self._layout = Layout(min(width for width in f.WIDTHS if width >= self.width))
+        self._head_bytes = self._layout.head_bytes(self.capacity)
+        #: The memory that it takes behind the backend.
+        self.nbytes = self.heads * self._head_bytes
+        if self.nbytes > _MOST_BYTES:
+            raise InputError(f"the cache needs {self.nbytes:,} bytes: the most is {_MOST_BYTES:,}")
+        with backend._exclusive():
+            self._engine, self._base = engine, engine.allocate(self.nbytes)
+        self._free = weakref.finalize(self, engine.free, self._base)
+        # The engine has the first ``_stored`` tokens. The tail is [keys and values, heads, tokens,
+        # width], from the start of the newest page that the engine has.
+        self._stored = self._tail_start = 0
+        self._tail = np.zeros((2, self.heads, 0, self._layout.width), np.float32)
+        self._largest = np.zeros((2, self.heads))
+
+    def close(self) -> None:
+        with self._backend._exclusive():
+            super().close()
+            self._free()
+
+    def read(self) -> tuple[np.ndarray, np.ndarray]:
+        """What its keys and values stand for, as float32 ``[heads, tokens, width]``."""
+        both = np.empty((2, self.heads, self.length, self.width), np.float32)
+        layout, pages = self._layout, self._tail_start // PAGE
+        with self._backend._exclusive():
+            self._check_open()
+            both[:, :, self._tail_start :] = self._tail[..., : self.width]
+            for head in range(self.heads if pages else 0):
+                start = head * self._head_bytes + layout.sure_bytes
+                records = self._load(start, pages * layout.page_bytes).reshape(pages, -1)
+                for room, found in zip(both, coding.Pages(records, layout).decoded(), strict=True):
+                    room[head, : self._tail_start] = found.reshape(pages * PAGE, -1)[
+                        :, : self.width
+                    ]
+        return both[0], both[1]
+
+    def copy(self, capacity: int | None = None) -> "EngineCache":
+        """Another cache with the same bits, and perhaps more room. They pass through the host."""
+        capacity = self.capacity if capacity is None else capacity
+        if capacity < self.length:
+            raise InputError(f"the cache's {self.length} tokens exceed a capacity of {capacity}")
+        other = EngineCache(self._backend, self._engine, self.heads, self.width, capacity)
+        with self._backend._exclusive():
+            self._check_open()
+            used = self._layout.head_bytes(self._stored)
+            for head in range(self.heads if self._stored else 0):
+                for at in range(0, used, _TILE_BYTES):
+                    data = self._load(head * self._head_bytes + at, min(used - at, _TILE_BYTES))
+                    place = np.array(head * other._head_bytes + at)
+                    other._send(Kind.STORE, [Writes(place, data)])
+            for name in ("length", "_stored", "_tail_start", "_tail", "_largest"):
+                setattr(other, name, getattr(self, name))
+        return other
+
+    def _append(self, keys: np.ndarray, values: np.ndarray) -> None:
+        new = np.pad(
+            np.stack([keys, values]), [*[(0, 0)] * 3, (0, self._layout.width - self.width)]
+        )
+        largest = np.maximum(self._largest, np.abs(new).max((2, 3), initial=0))
+        if largest.max() > f.LARGEST:
+            raise InputError(
+                f"the engine takes keys and values of up to {f.LARGEST:,.0f}, as binary16 does, "
+                f"not {largest.max():g}"
+            )
+        tail, tail_start = self._tail, self._tail_start
+        self._tail, stop = np.concatenate([tail, new], 2), self.length + keys.shape[1]
+        if stop - self._stored > PAGE:
+            try:
+                self._upload(stop)
+            except BaseException:
+                # The upload may have overwritten the sure keys, so their page is sent again.
+                self._tail, self._tail_start, self._stored = tail, tail_start, tail_start
+                raise
+        self._largest = largest
+
+    def _upload(self, stop: int) -> None:
+        at_once = PAGE * max(_TILE_BYTES // (self.heads * self._layout.page_bytes), 1)
+        while self._stored < stop:
+            end = min(self._stored + at_once, stop)
+            self._send(Kind.STORE, self._writes(end), tokens=end)
+            self._mark_stored(end)
+        self._tail = self._tail.copy()  # a view would keep all of the new tokens
+
+    def _attend(
+        self, queries: np.ndarray, configs: tuple[Config, ...], search: Search, scale: float
+    ) -> np.ndarray:
+        grouped = np.pad(queries, ((0, 0), (0, self._layout.width - self.width)))
+        grouped = grouped.reshape(self.heads, -1, self._layout.width)
+        by_head = np.resize(np.array(configs, object), grouped.shape[:2])
+        tops = coding.key_top(self._largest[0]), coding.value_top(self._largest[1])
+        # A larger group is searched in parts, each of which fetches for itself.
+        parts = math.ceil(grouped.shape[1] / f.MOST_GROUP)
+        outputs = [
+            self._step(Queries(part, scale, settings, self._tail[0, :, -1], *tops), search)
+            for part, settings in zip(
+                np.array_split(grouped, parts, 1), np.array_split(by_head, parts, 1), strict=True
+            )
+        ]
+        return np.concatenate(outputs, 1).reshape(len(queries), -1)[:, : self.width].copy()
+
+    def _step(self, queries: Queries, search: Search) -> np.ndarray:
+        header = {"tokens": self.length, "heads": self.heads, "group": queries.group}
+        header |= {"dense": int(not search.level), "fetch_gap": fetch_gap(search, self.length)}
+        while True:
+            words = self._send(Kind.STEP, self._writes(self.length), queries.packed(), **header)
+            self._mark_stored(self.length)
+            channels, results = tiles.output_heads(words, self._layout.width)
+            for fetched in results["fetched"][:: queries.group].tolist():
+                read = self._layout.bytes_read(self.length, fetched, dense=not search.level)
+                self._engine.counts.update(
+                    tokens_searched=self.length, tokens_fetched=fetched, bytes_read=read
+                )
+            if not results["saturated"].any():
+                return queries.outputs(channels, results["total"])
+            queries.shrink(results["saturated"])
+
+    def _writes(self, stop: int) -> list[Writes]:
+        """What takes the engine's copy from ``_stored`` tokens to ``stop``."""
+        layout, start, (keys, values) = self._layout, self._tail_start, self._tail
+        heads = np.arange(self.heads, dtype=np.int64)[:, None] * self._head_bytes
+        new = np.arange(self._stored, stop)
+        page_starts = layout.sure_bytes + new // PAGE * layout.page_bytes
+        places = heads + page_starts + new % PAGE * layout.row_stride
+        writes = [Writes(places, coding.rows(values[:, new - start]))]
+
+        newest_page = coded_pages(stop) * PAGE
+        sure = new[(new >= newest_page) | (new == 0)]
+        slots = np.where(sure, sure % PAGE, FIRST_TOKEN_SLOT)
+        places = heads + slots * 2 * layout.row_stride
+        writes.append(Writes(places, coding.wide_rows(keys[:, sure - start])))
+
+        if newest_page > start:
+            full = self._tail[:, :, : newest_page - start]
+            full_keys, full_values = full.reshape(2, self.heads, -1, PAGE, layout.width)
+            pages = np.arange(start // PAGE, newest_page // PAGE)
+            places = heads + layout.sure_bytes + pages * layout.page_bytes + layout.keys_at
+            writes.append(Writes(places, coding.coded_page(full_keys, full_values, layout)))
+        return writes
+
+    def _mark_stored(self, tokens: int) -> None:
+        start = coded_pages(tokens) * PAGE
+        tail = self._tail[:, :, start - self._tail_start :]
+        self._tail, self._tail_start, self._stored = tail, start, tokens
+
+    def _load(self, offset: int, size: int) -> np.ndarray:
+        parts = []
+        for at in range(0, size, _TILE_BYTES):
+            beats = min(size - at, _TILE_BYTES) // BEAT
+            descriptor = tiles.beat(tiles.DESCRIPTOR, offset=offset + at, beats=beats)
+            parts.append(self._send(Kind.LOAD, [], descriptor).view(np.int8))
+        return np.concatenate(parts)
+
+    def _send(
+        self, kind: Kind, writes: list[Writes], rest: bytes = b"", **header: int
+    ) -> np.ndarray:
+        header |= {"capacity": self.capacity, "width": self._layout.width}
+        request = tiles.pack(kind, writes, rest, base=self._base, size=self.nbytes, **header)
+        return tiles.payload(self._engine.answer(self._base, request), tiles.reply_words(request))

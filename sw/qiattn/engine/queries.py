@@ -1,0 +1,89 @@
+"""A step's queries and settings in the engine's formats, and its outputs back in floating point."""
+
+import math
+from functools import lru_cache
+
+import numpy as np
+
+from qiattn.config import Config
+from qiattn.engine import formats as f
+from qiattn.engine import tiles
+from qiattn.formats import MIN_THRESHOLD
+from qiattn.search import LEAST_TOKENS, Search
+from qiattn.settings import quantise
+
+# A query whose logits saturate is divided by this, and tried again.
+_SHRINK = 8
+
+
+def fetch_gap(search: Search, tokens: int) -> int:
+    """The header's field."""
+    octaves = math.log2(max(tokens, LEAST_TOKENS)) - math.log2(search.level or 1)
+    most = (1 << f.FETCH_GAP_BITS - 1) - 1
+    gap = min(max(round(f.OCTAVE * octaves), -most), most)
+    return tiles.unsigned(gap, tiles.HEADER["fetch_gap"])
+
+
+class Queries:
+    """The query heads of one step.
+
+    Args:
+        queries: ``[heads, group, width]``.
+        scale: of the logits.
+        configs: ``[heads, group]``.
+        newest_keys: ``[heads, width]``. Logits are counted from these keys', since only their
+            differences matter, and some models' are all huge.
+        key_tops, value_tops: each head's top exponents.
+    """
+
+    def __init__(
+        self,
+        queries: np.ndarray,
+        scale: float,
+        configs: np.ndarray,
+        newest_keys: np.ndarray,
+        key_tops: np.ndarray,
+        value_tops: np.ndarray,
+    ) -> None:
+        self.group = queries.shape[1]
+        key_units, self._value_units = (
+            2.0 ** (tops[:, None, None] - f.TOP_BIAS) for tops in (key_tops, value_tops)
+        )
+        self._newest_keys = newest_keys[:, None] / key_units
+        self._queries = queries * (key_units * scale / math.log(2))
+        # One unit of a key would move a larger query's logits by half an octave, so the row is
+        # decided by its largest logit either way.
+        self._queries /= np.maximum(np.abs(self._queries).max(-1, keepdims=True) / f.LARGEST, 1)
+        self._settings = [
+            _operator_fields(config) | {"key_top": int(key_top), "value_top": int(value_top)}
+            for group, key_top, value_top in zip(configs, key_tops, value_tops, strict=True)
+            for config in group
+        ]
+
+    def packed(self) -> bytes:
+        """The query heads of a request."""
+        halves = self._queries.astype("<f2")
+        biases = np.rint(-f.OCTAVE * (halves * self._newest_keys).sum(-1)).astype(np.int64)
+        return b"".join(
+            tiles.beat(tiles.SETTINGS, bias=bias, **settings) + channels.tobytes()
+            for settings, bias, channels in zip(
+                self._settings, biases.ravel().tolist(), np.concatenate(halves), strict=True
+            )
+        )
+
+    def shrink(self, saturated: np.ndarray) -> None:
+        """Scale down the queries whose logits saturated. Their largest still leads by far."""
+        self._queries[saturated.reshape(-1, self.group) != 0] /= _SHRINK
+
+    def outputs(self, channels: np.ndarray, totals: np.ndarray) -> np.ndarray:
+        """Float32 ``[heads, group, width]``, from a reply's output heads."""
+        normalised = channels * ((1 << f.WEIGHT_FRAC) / totals)[:, None]
+        outputs = normalised.reshape(self._queries.shape) * self._value_units
+        return np.asarray(outputs, np.float32)
+
+
+@lru_cache(maxsize=4096)
+def _operator_fields(config: Config) -> dict[str, int]:
+    fields = {name: int(n) for name, n in quantise(config)._asdict().items() if name != "root"}
+    mark_gap = round(-f.OCTAVE * math.log2(max(config.threshold, MIN_THRESHOLD)))
+    return fields | {"mark_gap": mark_gap}
