@@ -28,6 +28,7 @@ class Cache(ABC):
         width: channels in a query, a key and a value.
         capacity: the most tokens that it takes.
         length: the tokens that it holds.
+        fetched: for each key/value head, the tokens that the last step fetched.
     """
 
     def __init__(self, backend: "Backend", heads: int, width: int, capacity: int) -> None:
@@ -36,6 +37,7 @@ class Cache(ABC):
                 raise InputError(f"{name} must be an integer from 1 to {most:,}, not {size!r}")
         self.heads, self.width, self.capacity = int(heads), int(width), int(capacity)
         self.length, self._backend, self._closed = 0, backend, False
+        self.fetched = np.zeros(self.heads, np.int64)
 
     def append(self, keys: ArrayLike, values: ArrayLike) -> None:
         """Add ``[heads, tokens, width]`` keys and values. If they are refused, none is added."""
@@ -89,6 +91,42 @@ class Cache(ABC):
                 raise InputError("the cache is empty: append a token first")
             return self._attend(queries, configs, search or Search(0), float(scale))
 
+    def read(self) -> tuple[np.ndarray, np.ndarray]:
+        """What its keys and values stand for, as float32 ``[heads, tokens, width]``."""
+        with self._backend._exclusive():
+            self._check_open()
+            both = np.empty((2, self.heads, self.length, self.width), np.float32)
+            if self.length:
+                self._read_into(both)
+        return both[0], both[1]
+
+    def copy(self: _Self, capacity: int | None = None) -> _Self:
+        """Another cache with the same bits, and perhaps another capacity."""
+        other = self._empty(self.capacity if capacity is None else capacity)
+        try:
+            if other.capacity < self.length:
+                raise InputError(
+                    f"the cache's {self.length} tokens exceed a capacity of {capacity}"
+                )
+            with self._backend._exclusive():
+                self._check_open()
+                self._copy_to(other)
+                other.length = self.length
+        except BaseException:
+            other.close()
+            raise
+        return other
+
+    def crop(self, length: int) -> None:
+        """Keep only the first tokens."""
+        if isinstance(length, bool) or not isinstance(length, Integral) or length < 0:
+            raise InputError(f"length must be an integer, 0 or more, not {length!r}")
+        with self._backend._exclusive():
+            self._check_open()
+            if length < self.length:
+                self._crop(int(length))
+                self.length = int(length)
+
     def close(self) -> None:
         """Free its memory. Closing twice is harmless."""
         self._closed = True
@@ -112,7 +150,23 @@ class Cache(ABC):
     def _attend(
         self, queries: np.ndarray, configs: tuple[Config, ...], search: Search, scale: float
     ) -> np.ndarray:
-        """Answer checked float32 queries, and add to the backend's counters."""
+        """Answer checked float32 queries, set ``fetched``, and add to the backend's counters."""
+
+    @abstractmethod
+    def _read_into(self, both: np.ndarray) -> None:
+        """Fill ``[keys and values, heads, tokens, width]``. There is at least one token."""
+
+    @abstractmethod
+    def _empty(self: _Self, capacity: int) -> _Self:
+        """A new cache in the same place, for the same heads."""
+
+    @abstractmethod
+    def _copy_to(self: _Self, other: _Self) -> None:
+        """Fill a cache from :meth:`_empty`."""
+
+    @abstractmethod
+    def _crop(self, length: int) -> None:
+        """Go back to fewer tokens than it has."""
 
 
 def _numbers(name: str, given: ArrayLike) -> np.ndarray:

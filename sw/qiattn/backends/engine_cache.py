@@ -63,39 +63,45 @@ class EngineCache(Cache):
             super().close()
             self._free()
 
-    def read(self) -> tuple[np.ndarray, np.ndarray]:
-        """What its keys and values stand for, as float32 ``[heads, tokens, width]``."""
-        both = np.empty((2, self.heads, self.length, self.width), np.float32)
-        layout, pages = self._layout, self._tail_start // PAGE
-        with self._backend._exclusive():
-            self._check_open()
-            both[:, :, self._tail_start :] = self._tail[..., : self.width]
-            for head in range(self.heads if pages else 0):
-                start = head * self._head_bytes + layout.sure_bytes
-                records = self._load(start, pages * layout.page_bytes).reshape(pages, -1)
-                for room, found in zip(both, coding.Pages(records, layout).decoded(), strict=True):
-                    room[head, : self._tail_start] = found.reshape(pages * PAGE, -1)[
-                        :, : self.width
-                    ]
-        return both[0], both[1]
+    def _read_into(self, both: np.ndarray) -> None:
+        both[:, :, self._tail_start :] = self._tail[..., : self.width]
+        for head in range(self.heads if self._tail_start else 0):
+            pages = self._decoded(head, 0, self._tail_start // PAGE)
+            both[:, head, : self._tail_start] = pages[..., : self.width]
 
-    def copy(self, capacity: int | None = None) -> "EngineCache":
-        """Another cache with the same bits, and perhaps more room. They pass through the host."""
-        capacity = self.capacity if capacity is None else capacity
-        if capacity < self.length:
-            raise InputError(f"the cache's {self.length} tokens exceed a capacity of {capacity}")
-        other = EngineCache(self._backend, self._engine, self.heads, self.width, capacity)
-        with self._backend._exclusive():
-            self._check_open()
-            used = self._layout.head_bytes(self._stored)
-            for head in range(self.heads if self._stored else 0):
-                for at in range(0, used, _TILE_BYTES):
-                    data = self._load(head * self._head_bytes + at, min(used - at, _TILE_BYTES))
-                    place = np.array(head * other._head_bytes + at)
-                    other._send(Kind.STORE, [Writes(place, data)])
-            for name in ("length", "_stored", "_tail_start", "_tail", "_largest"):
-                setattr(other, name, getattr(self, name))
-        return other
+    def _empty(self, capacity: int) -> "EngineCache":
+        return EngineCache(self._backend, self._engine, self.heads, self.width, capacity)
+
+    def _copy_to(self, other: "EngineCache") -> None:
+        """The bytes pass through the host, because the engine has no tile that copies."""
+        used = self._layout.head_bytes(self._stored)
+        for head in range(self.heads if self._stored else 0):
+            for at in range(0, used, _TILE_BYTES):
+                data = self._load(head * self._head_bytes + at, min(used - at, _TILE_BYTES))
+                place = np.array(head * other._head_bytes + at)
+                other._send(Kind.STORE, [Writes(place, data)])
+        for name in ("_stored", "_tail_start", "_tail", "_largest"):
+            setattr(other, name, getattr(self, name))
+
+    def _crop(self, length: int) -> None:
+        """A page that was coded already is read back, so its tokens are rounded a second time."""
+        page, tail, start = coded_pages(length), self._tail, self._tail_start
+        if length and page * PAGE < start:
+            tail = np.stack([self._decoded(head, page, 1) for head in range(self.heads)], 1)
+        # The engine's sure keys may be those of a later page, so the newest page is sent again.
+        start = min(start, page * PAGE)
+        self._tail, self._tail_start, self._stored = tail[:, :, : length - start], start, start
+        earlier = self._largest if start else np.zeros_like(self._largest)
+        self._largest = np.maximum(earlier, np.abs(self._tail).max((2, 3), initial=0))
+
+    def _decoded(self, head: int, first: int, pages: int) -> np.ndarray:
+        """Some of a head's coded pages, as ``[keys and values, tokens, width]``."""
+        layout = self._layout
+        start = head * self._head_bytes + layout.sure_bytes + first * layout.page_bytes
+        records = self._load(start, pages * layout.page_bytes).reshape(pages, -1)
+        both = np.stack(coding.Pages(records, layout).decoded()).reshape(2, pages * PAGE, -1)
+        # Rounding can take a number just past the largest, and it could then not be appended.
+        return both.clip(-f.LARGEST, f.LARGEST, out=both)
 
     def _append(self, keys: np.ndarray, values: np.ndarray) -> None:
         new = np.pad(
@@ -135,28 +141,32 @@ class EngineCache(Cache):
         tops = coding.key_top(self._largest[0]), coding.value_top(self._largest[1])
         # A larger group is searched in parts, each of which fetches for itself.
         parts = math.ceil(grouped.shape[1] / f.MOST_GROUP)
-        outputs = [
+        steps = [
             self._step(Queries(part, scale, settings, self._tail[0, :, -1], *tops), search)
             for part, settings in zip(
                 np.array_split(grouped, parts, 1), np.array_split(by_head, parts, 1), strict=True
             )
         ]
+        outputs, fetched = zip(*steps, strict=True)
+        self.fetched = np.sum(fetched, 0) // parts
         return np.concatenate(outputs, 1).reshape(len(queries), -1)[:, : self.width].copy()
 
-    def _step(self, queries: Queries, search: Search) -> np.ndarray:
+    def _step(self, queries: Queries, search: Search) -> tuple[np.ndarray, np.ndarray]:
+        """The outputs, and the tokens fetched for each key/value head."""
         header = {"tokens": self.length, "heads": self.heads, "group": queries.group}
         header |= {"dense": int(not search.level), "fetch_gap": fetch_gap(search, self.length)}
         while True:
             words = self._send(Kind.STEP, self._writes(self.length), queries.packed(), **header)
             self._mark_stored(self.length)
             channels, results = tiles.output_heads(words, self._layout.width)
-            for fetched in results["fetched"][:: queries.group].tolist():
+            by_head = results["fetched"][:: queries.group]
+            for fetched in by_head.tolist():
                 read = self._layout.bytes_read(self.length, fetched, dense=not search.level)
                 self._engine.counts.update(
                     tokens_searched=self.length, tokens_fetched=fetched, bytes_read=read
                 )
             if not results["saturated"].any():
-                return queries.outputs(channels, results["total"])
+                return queries.outputs(channels, results["total"]), by_head
             queries.shrink(results["saturated"])
 
     def _writes(self, stop: int) -> list[Writes]:

@@ -1,5 +1,6 @@
 """The ``torch`` backend: the closed form in floating point."""
 
+import copy
 from collections import Counter
 
 import attrs
@@ -70,6 +71,7 @@ class _TorchCache(Cache):
         call = Call(query, query, query, Mask(), scale)
         heads = Heads.of(configs[0] if len(configs) == 1 else configs, query.shape)
         output, counts = search_step(call, pages, heads, search.level, self.length)
+        self.fetched = counts.sum((0, 1)).numpy()
         fetched, widths = int(counts.sum()), pages.padded_widths
         screened = self.heads * ((self.length - 1) // PAGE) if search.level else 0
         self._counts.update(
@@ -78,3 +80,15 @@ class _TorchCache(Cache):
             bytes_read=4 * (fetched * sum(widths) + screened * summary_size(*widths)),
         )
         return output[0, :, 0].contiguous().numpy()
+
+    def _read_into(self, both: np.ndarray) -> None:
+        both[0], both[1] = (each[0].numpy() for each in self._pages.tensors(0, self.length))
+
+    def _empty(self, capacity: int) -> "_TorchCache":
+        return _TorchCache(self._backend, self._counts, self.heads, self.width, capacity)
+
+    def _copy_to(self, other: "_TorchCache") -> None:
+        other._pages = copy.deepcopy(self._pages)
+
+    def _crop(self, length: int) -> None:
+        self._pages.crop(length)

@@ -1,5 +1,6 @@
 """One layer's keys and values, in pages that are coded as they fill and are never moved."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +31,17 @@ class Shape(NamedTuple):
     value_width: int
     dtype: torch.dtype
     device: torch.device
+
+    @classmethod
+    def of(cls, keys: Tensor, values: Tensor) -> "Shape":
+        """That of ``[batch, heads, tokens, width]`` keys and values."""
+        batch, heads, _, width = keys.shape
+        return cls(batch, heads, width, values.shape[3], keys.dtype, keys.device)
+
+    def check(self, new: "Shape") -> None:
+        """Refuse new tokens of another shape."""
+        if new != self:
+            raise InputError(f"the cache holds tokens of {self}, and the new are of {new}")
 
 
 class _Segment(NamedTuple):
@@ -64,6 +76,7 @@ class Pages:
         length: the tokens appended so far, including any that were freed.
         table: where each page is, as ``PagedInputs.pages`` describes.
         read_whole: which heads lately fetched so much that they are better read whole, if known.
+        needed_gradient: whether any token did. Reading the cache then makes ``backward`` fail.
     """
 
     shape: Shape
@@ -76,7 +89,7 @@ class Pages:
         self.read_whole: Tensor | None = None
         self._segments: list[_Segment] = []
         self._token: tuple[Any, ...] | None = None  # the form of one that fits
-        self._needed_gradient = False
+        self.needed_gradient = False
 
     @property
     def nbytes(self) -> int:
@@ -93,7 +106,7 @@ class Pages:
         ``skipped`` counts the tokens before them that had left the window, in an empty cache.
         """
         if keys.requires_grad or values.requires_grad:
-            keys, values, self._needed_gradient = keys.detach(), values.detach(), True
+            keys, values, self.needed_gradient = keys.detach(), values.detach(), True
         # A decode step's token seldom opens a page or fills one, and then it is only copied.
         if 0 < self.length % PAGE < PAGE - 1 and self._token == _form_of(keys, values):
             start, key_room, value_room, _ = self._segments[-1]
@@ -104,16 +117,14 @@ class Pages:
             self._append_any(keys, values, skipped)
 
     def _append_any(self, keys: Tensor, values: Tensor, skipped: int) -> None:
-        batch, heads, tokens, width = keys.shape
-        shape = Shape(batch, heads, width, values.shape[3], keys.dtype, keys.device)
+        shape, (tokens, width) = Shape.of(keys, values), keys.shape[2:]
         if not self.length:
             self.shape, self.has_kernels = shape, has_kernels(keys)
             self.padded_widths = (
                 width + -width % CODES_IN_WORD,
                 shape.value_width + -shape.value_width % CODES_IN_WORD,
             )
-        elif shape != self.shape:
-            raise InputError(f"the cache holds tokens of {self.shape}, and the new are of {shape}")
+        self.shape.check(shape)
         if tokens == 1 and self.padded_widths == shape[2:4]:
             self._token = _form_of(keys, values)
         start, stop = self.length + skipped, self.length + skipped + tokens
@@ -145,7 +156,11 @@ class Pages:
             tokens = slice(max(first - start, 0), max(stop - start, 0))
             parts.append((values if of_values else keys)[:, :, tokens, : widths[of_values]])
         rows = torch.cat(parts, 2)
-        return without_gradient(rows, NOT_THROUGH_SEARCH) if self._needed_gradient else rows
+        return without_gradient(rows, NOT_THROUGH_SEARCH) if self.needed_gradient else rows
+
+    def tensors(self, first: int, stop: int) -> Iterator[Tensor]:
+        """A copy of these tokens' keys, and then one of their values."""
+        return (self.gathered(first, stop, of_values) for of_values in (False, True))
 
     def crop(self, length: int) -> None:
         """Keep only the first tokens. A page that is opened again is coded when it next fills."""
