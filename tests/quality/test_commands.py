@@ -91,7 +91,6 @@ def test_brief_gives_the_same_kl_and_no_picture(evaluate, tmp_path):
     ("options", "message"),
     [
         (["--search", "--context=513"], "up to 512 tokens whole"),
-        (["--search", "--context=600", "--backend=model"], "only on the torch backend"),
         (["--scored=64"], "1 to 63 to score, not 64"),
     ],
 )

@@ -49,7 +49,7 @@ def test_a_limit_on_the_prefill_or_unequal_prompts_share_none(run_bench, calls, 
 
 
 def test_a_search_that_cannot_act_or_run_says_so(run_bench):
-    assert "runs only on" in run_bench("--search", "--backend=model", code=1)
+    assert "only on the torch" in run_bench("--search", "--backend=model", code=1)
     assert "cannot read none.txt" in run_bench("--text=none.txt", code=1)
     assert "not searched" in run_bench("--search", "--prompt-tokens=100")
 

@@ -299,16 +299,9 @@ def test_a_cache_from_inference_mode_goes_on_outside_it():
     assert torch.equal(found, decoded(model, step(model, IDS[:, :630])[1], 630, 645))
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"search": True}, "qiattn.Search"),
-        ({"search": SEARCH, "backend": "model"}, "only on the torch"),
-    ],
-)
-def test_a_bad_request_is_named(options, message):
-    with pytest.raises(InputError, match=message):
-        enable(build(), **options)
+def test_a_bad_request_is_named():
+    with pytest.raises(InputError, match=r"qiattn\.Search"):
+        enable(build(), search=True)
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ from qiattn.cli.options import (
     describe_setting,
     json_option,
     placement_options,
+    refuse_search_on,
     run_folder_option,
     search_options,
     setting_options,
@@ -122,6 +123,8 @@ def bench(
     MODEL is a Hugging Face name or a folder. Or it is tinyllama, phi-3-mini or llama-2-7b, which
     are made with random weights and need no download.
     """
+    if search:
+        refuse_search_on(backend)
     with notice(LOADING):
         from qiattn.quality.windows import read_corpus
         from qiattn.runs.store import Run

@@ -52,15 +52,21 @@ def generate(
         )
         counters = attrs.asdict(opened.counters()) if opened else None
 
+    fetched_share = None
+    if counters and counters["tokens_searched"]:
+        fetched_share = counters["tokens_fetched"] / counters["tokens_searched"]
     where = describe_placement(placement)
     if as_json:
         request = {"model": model, "backend": backend, **where, **describe_setting(config, search)}
-        click.echo(json.dumps({**request, "prompt": prompt, **outcome, "counters": counters}))
+        outcome |= {"fetched_share": fetched_share, "counters": counters}
+        click.echo(json.dumps({**request, "prompt": prompt, **outcome}))
         return
     click.echo(prompt + outcome["continuation"])
     summary = f"{outcome['new_tokens']} tokens in {outcome['seconds']:.1f} s (measured)"
     summary += f" on {in_words(**where)}"
-    if counters:
+    if fetched_share is not None:
+        summary += f", fetching {fetched_share:.1%} of the cache on the {backend} backend"
+    elif counters and not search:
         summary += f", {counters['rows']:,} attention rows on the {backend} backend"
     if counters and counters["cycles"]:
         source = "simulated" if opened and opened.simulated else "counted by the core"

@@ -95,6 +95,16 @@ def search_options(command: Callable[..., None]) -> Callable[..., None]:
     return with_search
 
 
+def refuse_search_on(backend: str) -> None:
+    """For the commands that time requests: a backend's timings leave out its caches' steps."""
+    if backend != "torch":
+        command = click.get_current_context().info_name
+        raise InputError(
+            f"{command} searches only on the torch backend: leave out --backend, "
+            "or use generate or eval"
+        )
+
+
 def placement_options(command: Callable[..., None]) -> Callable[..., None]:
     """Add ``--device`` and ``--dtype``, and pass them on as one ``placement``."""
     default = DEFAULT_PLACEMENT

@@ -103,7 +103,8 @@ def evaluate(
     with opened_backend(backend) as opened:
         loaded = LanguageModel(model, placement)
         context = context or _default_context(loaded.context, search)
-        if search and context - 1 <= LONGEST_UNSEARCHED:  # the last token is only predicted
+        # The last token is only predicted. A backend searches at every length.
+        if search and not opened and context - 1 <= LONGEST_UNSEARCHED:
             raise InputError(
                 f"the search reads a cache of up to {LONGEST_UNSEARCHED} tokens whole, so windows "
                 f"of {context} would not measure it: give a longer --context, or leave out --search"

@@ -13,6 +13,7 @@ from qiattn.cli.options import (
     backend_option,
     json_option,
     placement_options,
+    refuse_search_on,
     search_options,
 )
 from qiattn.errors import InputError
@@ -78,8 +79,8 @@ def sweep(
     from qiattn.testbed.sweep.workers import dask_workers, local_workers
 
     study = load_study(name, has_text=text is not None).changed([*_shorthand(search), *changes])
-    if backend != "torch" and any(point.get("search") for point in study.points()):
-        raise InputError("the search runs only on the torch backend: leave out --backend")
+    if any(point.get("search") for point in study.points()):
+        refuse_search_on(backend)
     if model and not study.needs_model:
         raise InputError(f"{study.name} uses no model: leave out {model}")
     if placement != DEFAULT_PLACEMENT and not study.needs_model:

@@ -85,7 +85,7 @@ class Evaluation:
         counted_rows: how many of a window's ``scored`` rows the next two were counted on.
         amplified: the share of rows that took a step.
         moved: the probability moved from where softmax puts it, on average over all rows.
-        search_kl: the KL from the same setting without the search.
+        search_kl: the KL from the same setting without the search, in floating point.
         fetched_share: the share of the cached tokens that decode steps fetched.
         fetched: the same for each key/value head. These three are None without a search.
     """
@@ -131,7 +131,8 @@ def evaluate(
         model: must not be enabled, and is left so.
         windows: ``[windows, tokens]`` ids.
         config: the operator's settings, or a plan.
-        backend: where the operator runs, if not where the model is.
+        backend: where the operator runs, if not where the model is. With a search it runs only
+            the decode steps, so the run that they are compared with is in floating point.
         progress: told of each window once, when all its passes are done.
         search: if given, the scored tokens are predicted by decode steps that search.
         scored: how many tokens at the end of each window count. By default all but the first,
@@ -141,7 +142,7 @@ def evaluate(
     context = windows.shape[1]
     scored = _tokens_to_score(context, scored, search)
     exact = QiAttention(model, config, backend, search)
-    decoding = Decoding(exact, search, prompt=context - 1 - scored) if search else None
+    decoding = Decoding(exact, prompt=context - 1 - scored) if search else None
     counted = [] if brief else rows_to_count(context, scored)
     # For each layer: rows, amplified rows and probability moved, by head.
     totals: dict[str, Any] = defaultdict(int)

@@ -1,6 +1,6 @@
 """A decode step on a paged cache, by the search or, where that is quicker, by reading it all."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,10 +8,12 @@ from torch import Tensor
 from qiattn.search import Search
 from qiattn.torch.attention.call import Call
 from qiattn.torch.attention.pages import Pages
-from qiattn.torch.attention.seam import attend
 from qiattn.torch.kernels import devices
 from qiattn.torch.kernels.heads import Heads
 from qiattn.torch.kernels.inputs import WIDEST, PagedInputs
+
+if TYPE_CHECKING:
+    from qiattn.torch.attention.uploaded import UploadedPages
 
 #: A context of up to this many tokens is read whole: most of it would be fetched anyway.
 LONGEST_UNSEARCHED = 512
@@ -59,7 +61,7 @@ def search_step(
     return Searched(out if value_width == padded_value_width else out[..., :value_width], counts)
 
 
-def why_not_searched(call: Call, pages: Pages) -> str | None:
+def why_not_searched(call: Call, pages: "Pages | UploadedPages") -> str | None:
     """What in a decode step's call the search cannot serve, or None."""
     query, mask, shape = call.query, call.mask, pages.shape
     if call.softcap is not None:
@@ -97,35 +99,3 @@ def quickest_step(
     searched = search_step(call, pages, heads, search.level, stop)
     pages.read_whole = searched.counts.sum(0) > MOST_FETCHED * tokens
     return searched
-
-
-class Decoded(NamedTuple):
-    """The output for all queries, and the tokens that the decoded ones fetched and saw.
-
-    Both counts are ``[key/value heads]``, summed over the batch and the steps.
-    """
-
-    output: Tensor
-    fetched: Tensor
-    seen: Tensor
-
-
-def as_if_decoded(call: Call, heads: Heads, search: Search, prompt: int) -> Decoded:
-    """What a causal layer gives if ``prompt`` tokens are prefilled and the others are decoded.
-
-    Each step's query is known already, so this takes one pass through a model and not one for
-    each token. The call has no padding, and as many queries as keys.
-    """
-    pages, outputs = Pages(call.mask.window), []
-    if prompt:
-        outputs.append(attend(call._replace(query=call.query[:, :, :prompt]), heads).output)
-        pages.append(call.key[:, :, :prompt], call.value[:, :, :prompt])
-    fetched, seen = call.key.new_zeros(call.key.shape[1], dtype=torch.int64), 0
-    for at in range(prompt, call.query.shape[2]):
-        query, key, value = (each[:, :, at : at + 1] for each in call[:3])
-        pages.append(key, value)
-        output, counts = quickest_step(call._replace(query=query), pages, heads, search, at + 1)
-        outputs.append(output)
-        fetched += counts.sum((0, 1))
-        seen += len(query) * (at + 1 - pages.first_seen(at))
-    return Decoded(torch.cat(outputs, 2), fetched, torch.full_like(fetched, seen))

@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from qiattn.torch.attention.pages import Pages
+from qiattn.torch.attention.uploaded import UploadedPages
 from qiattn.torch.huggingface.lazy import PagedStates
 
 
@@ -53,7 +54,7 @@ def _after_unpaging(name: str) -> Any:
 class PagedLayer(DynamicLayer):
     """A layer that grows without copying itself."""
 
-    pages: Pages
+    pages: Pages | UploadedPages
     keys, values = _after_unpaging("keys"), _after_unpaging("values")
 
     def update(
@@ -68,14 +69,14 @@ class PagedLayer(DynamicLayer):
         first, self.cumulative_length = pages.first_seen(start), start + tokens
         if not start:
             self.dtype, self.device, self.is_initialized = keys.dtype, keys.device, True
-        for of_values in (False, True) if start else ():
-            if tokens == 1:
+        elif tokens == 1:
+            for of_values in (False, True):
                 seen[of_values] = states = seen[of_values].as_subclass(PagedStates)
                 states.pages, states.first, states.stop = pages, first, start + 1
-                states.of_values = of_values
-            else:
-                earlier = pages.gathered(first, start, of_values)
-                seen[of_values] = torch.cat([earlier, seen[of_values]], 2)
+                states.layer, states.of_values = self, of_values
+        else:
+            earlier = pages.tensors(first, start)
+            seen = [torch.cat([next(earlier), new], 2) for new in seen]
         pages.append(keys, values)
         return seen[0], seen[1]
 
@@ -106,8 +107,7 @@ class PagedLayer(DynamicLayer):
         """Become a plain layer again, until the next step of a model that searches."""
         length, keys, values = self.pages.length, None, None
         if length:
-            first = self.pages.first_seen(length)
-            keys, values = (self.pages.gathered(first, length, which) for which in (False, True))
+            keys, values = self.pages.tensors(self.pages.first_seen(length), length)
         del self.pages
         self.is_initialized = length > 0
         if not self.is_sliding:

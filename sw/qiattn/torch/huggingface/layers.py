@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from qiattn.backends import Backend, open_backend
 from qiattn.config import Config, check_config, head_configs
@@ -17,7 +17,9 @@ from qiattn.torch.attention.call import Attended, Call
 from qiattn.torch.attention.gradients import NOT_THROUGH_SEARCH, without_gradient
 from qiattn.torch.attention.pages import Pages
 from qiattn.torch.attention.seam import attend
-from qiattn.torch.attention.searching import quickest_step, why_not_searched
+from qiattn.torch.attention.searching import Searched, quickest_step, why_not_searched
+from qiattn.torch.attention.uploaded import Keeper, UploadedPages
+from qiattn.torch.backend import TorchBackend
 from qiattn.torch.huggingface.lazy import PagedStates
 from qiattn.torch.kernels.heads import Heads
 
@@ -32,7 +34,8 @@ class QiAttention:
         model: refused if ``config`` is a plan for another model.
         config: the operator's settings, or a plan.
         backend: as :func:`qiattn.torch.enable` takes it. None is the same as ``"torch"``.
-        search: if given, decode steps search a paged cache.
+        search: if given, decode steps search a paged cache, which the backend keeps. All
+            other calls then run on the host.
     """
 
     def __init__(
@@ -44,9 +47,10 @@ class QiAttention:
     ) -> None:
         check_setting(model, config)
         check_search(search)
-        if search and backend not in (None, "torch"):
-            raise InputError("the search runs only on the torch backend, chosen by its name")
-        self.search, self._has_warned = search, False
+        if search and isinstance(backend, TorchBackend):
+            backend = None
+        self.search = search
+        self._said: set[str] = set()
         layers = config.layers if isinstance(config, Plan) else {}
         self._by_layer = {name: Heads(configs) for name, configs in layers.items()}
         self._shared = Heads(config) if isinstance(config, Config) else None
@@ -54,21 +58,32 @@ class QiAttention:
         self._backend = backend if isinstance(backend, Backend) else None
         if self._owns_backend:
             self._backend = open_backend(backend)  # type: ignore[arg-type]
+        self._keeper: Keeper | None = None
+        try:
+            self._find_keeper()
+        except BaseException:
+            self.close()
+            raise
 
     def __call__(self, name: str, call: Call) -> Attended:
         heads, key, value = self.heads(name, call), call.key, call.value
         if type(key) is PagedStates and type(value) is PagedStates:
             reason = "a model that changes its keys or values after caching them"
             if key.whole is value.whole is None and call.query.shape[2] == 1:
+                if self._keeper or type(key.pages) is not Pages:
+                    key.layer.pages = key.pages = value.pages = self.placed(key.pages)
                 reason = why_not_searched(call, key.pages)  # type: ignore[assignment]
             if self.search and reason is None:
-                return Attended(self._searched(call, key.pages, heads))
+                output = self.step(name, call, key.pages, heads, counted=False).output
+                if call.query.requires_grad:
+                    output = without_gradient(output, NOT_THROUGH_SEARCH, call.query)
+                return Attended(output)
             call = call._replace(key=key.made_whole(), value=value.made_whole())
         else:
             reason = "keys that are not in transformers' default cache, or a model in training"
         if self.search and call.query.shape[-2] == 1 < call.key.shape[-2]:
             self.say_once(name, reason)
-        return attend(call, heads, self._backend)
+        return attend(call, heads, None if self.search else self._backend)
 
     def heads(self, name: str, call: Call) -> Heads:
         """The settings of the attention module of this name."""
@@ -81,17 +96,33 @@ class QiAttention:
             head_configs(heads.config, call.query.shape)  # which says so
         return heads
 
+    def placed(self, pages: Pages | UploadedPages) -> Pages | UploadedPages:
+        """A layer's cache in the form that :meth:`step` takes, wherever it was kept before."""
+        if isinstance(pages, UploadedPages):
+            if pages.keeper is self._keeper:
+                return pages
+            with pages.part_of_a_step():
+                pages = pages.read_back()
+        return UploadedPages(pages, self._keeper) if self._keeper else pages
+
+    def step(
+        self, name: str, call: Call, pages: Pages | UploadedPages, heads: Heads, *, counted: bool
+    ) -> Searched:
+        """Search a cache whose last token is the query's."""
+        assert self.search is not None
+        if isinstance(pages, Pages):
+            return quickest_step(call, pages, heads, self.search, pages.length, counted=counted)
+        searched = pages.step(call, heads, self.search)
+        if pages.refusal:
+            self._warn(name, "decodes on the host, and not on the backend", pages.refusal)
+        return searched
+
     def close(self) -> None:
-        """Close the backend, if it was opened here."""
+        """Read back the caches that the backend keeps, and close it if it was opened here."""
+        if self._keeper and not self._keeper.give_back():
+            return  # closing the backend would lose what it still holds
         if self._owns_backend and self._backend is not None:
             self._backend.close()
-
-    def _searched(self, call: Call, pages: Pages, heads: Heads) -> Tensor:
-        assert self.search is not None
-        output = quickest_step(call, pages, heads, self.search, pages.length, counted=False).output
-        if call.query.requires_grad:
-            return without_gradient(output, NOT_THROUGH_SEARCH, call.query)
-        return output
 
     def say_once(self, name: str, reason: str) -> None:
         """Warn that a layer is not searched, unless that has been said of any."""
@@ -99,10 +130,17 @@ class QiAttention:
             from qiattn.torch.huggingface.cache import warn_while_compiling
 
             warn_while_compiling()
-        elif not self._has_warned:
-            self._has_warned = True
-            message = f"{name} reads its whole cache, exactly: the search cannot serve {reason}"
-            warnings.warn(message, stacklevel=2)
+        else:
+            self._warn(name, "reads its whole cache, exactly", f"the search cannot serve {reason}")
+
+    def _warn(self, name: str, outcome: str, reason: str) -> None:
+        if outcome not in self._said:
+            self._said.add(outcome)
+            warnings.warn(f"{name} {outcome}: {reason}", stacklevel=3)
+
+    def _find_keeper(self) -> None:
+        if self.search and self._backend is not None:
+            self._keeper = Keeper(self._backend)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy opens a backend of its own, so only the way to open it is kept."""
@@ -113,13 +151,18 @@ class QiAttention:
                 f"this model cannot be copied or pickled while it holds a live "
                 f"{type(self._backend).__name__}: call qiattn.torch.disable on it first"
             )
-        return vars(self) | {"_backend": self._backend.recipe, "_owns_backend": True}
+        return vars(self) | {
+            "_backend": self._backend.recipe,
+            "_owns_backend": True,
+            "_keeper": None,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if state["_backend"] is not None:
             name, options = state["_backend"]
             self._backend = open_backend(name, **options)
+            self._find_keeper()
 
 
 def check_setting(model: "PreTrainedModel", config: Config | Plan) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from qiattn.torch.attention.pages import Pages
+from qiattn.torch.attention.uploaded import UploadedPages
 
 
 class LazyTensor(Tensor):
@@ -53,7 +54,9 @@ class PagedStates(LazyTensor):
     Underneath it is the step's own key or value, because a view of that is the quickest to make.
     """
 
-    pages: Pages
+    #: The layer of transformers' cache that holds the pages.
+    layer: Any
+    pages: Pages | UploadedPages
     first: int
     stop: int
     of_values: bool

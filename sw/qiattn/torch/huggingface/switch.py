@@ -68,7 +68,8 @@ def enable(
         config: the operator's settings, or a plan that was made for this model.
         backend: ``"torch"`` computes where the tensors are, with gradients. Any other name is
             opened here and closed by :func:`disable`. An open backend stays the caller's to close.
-        search: if given, decoding fetches only the part of its cache that matters.
+        search: if given, decoding fetches only the part of its cache that matters. The backend
+            then keeps the cache and runs the decode steps, and all else runs where the tensors are.
     """
     _check_model(model)
     attention = QiAttention(model, config, backend, search)
