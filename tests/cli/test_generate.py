@@ -40,6 +40,16 @@ def test_the_search_reaches_the_model(tiny_language_model):
     assert as_json(tiny_language_model, "--search")["search"] == {"level": 2}
 
 
+def test_a_backend_that_searches_reports_the_share_fetched(tiny_language_model):
+    arguments = [tiny_language_model, STORY[:200], "--backend=model", "--level=100"]
+    found = json.loads(generate(*arguments, "--max-new-tokens=3", "--json").stdout)
+    counters = found["counters"]
+    assert (counters["rows"], counters["tokens_searched"]) == (0, 2 * (201 + 202))
+    assert found["fetched_share"] == counters["tokens_fetched"] / counters["tokens_searched"] < 1
+    said = generate(*arguments, "--max-new-tokens=3").stderr
+    assert f"fetching {found['fetched_share']:.1%} of the cache on the model backend" in said
+
+
 def test_the_core_and_its_model_write_the_same_text(tiny_language_model):
     rtl = as_json(tiny_language_model, "--backend=rtl", "--lanes=4", "--order=fixed")
     model = as_json(tiny_language_model, "--backend=model", "--lanes=4", "--order=fixed")

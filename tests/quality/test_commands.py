@@ -79,6 +79,12 @@ def test_the_search_takes_the_models_context_and_reports_each_head(tiny_language
     assert "in a sample of 128" in said
 
 
+def test_a_backend_is_searched_at_any_context(evaluate):
+    found = evaluate("--backend=model", "--level=100", "--context=200", "--scored=8", "--json")
+    assert found["search_kl"] > 0
+    assert 0 < found["fetched_share"] < 0.9
+
+
 def test_brief_gives_the_same_kl_and_no_picture(evaluate, tmp_path):
     brief = evaluate("--brief", "--json")
     assert (brief["bfloat16"], brief["amplified"]) == (None, [])

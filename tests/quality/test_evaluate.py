@@ -5,7 +5,7 @@ import torch
 import transformers as hf
 from torch.nn.functional import cross_entropy, kl_div
 
-from qiattn import Config, Search
+from qiattn import Config, Search, open_backend
 from qiattn.quality import amplified, predictions
 from qiattn.quality.evaluate import evaluate
 from qiattn.torch.attention.call import Call
@@ -88,6 +88,21 @@ def test_the_search_scores_what_a_decoding_loop_gives(kind, sizes):
     assert found.search_kl > 1e-4
     assert found.fetched_share == pytest.approx(torch.tensor(found.fetched).mean().item())
     assert 0 < found.fetched_share < 0.9
+
+
+def test_a_backend_scores_its_own_decoding_against_the_hosts_floating_point():
+    model, windows, scored = built(hf.LlamaConfig), random_windows(200), 20
+    with open_backend("model") as backend:
+        found = evaluate(model, windows, CONFIG, backend, search=SEARCH, scored=scored, brief=True)
+        counters = backend.counters()
+    with enabled(model, CONFIG):
+        unsearched = whole(model, windows, scored)
+    with enabled(model, CONFIG, "model", SEARCH):
+        decoded = token_by_token(model, windows, scored)
+    assert found.comparison.perplexity == pytest.approx(perplexity(decoded, windows), 2e-3)
+    assert found.search_kl == pytest.approx(kl(unsearched, decoded), 5e-2)
+    assert found.fetched_share == counters.tokens_fetched / counters.tokens_searched < 0.9
+    assert counters.rows == 0
 
 
 def test_layers_that_cannot_be_searched_are_exact_and_said_once():

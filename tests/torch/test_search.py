@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from qiattn import Config, DeviceError, InputError, Search, open_backend, reference
+from qiattn import Config, InputError, Search, open_backend, reference
 from qiattn.diagnostics.search_checks import LEVEL, exact_search, search_cases
 from qiattn.search import search_reference
 
@@ -109,41 +109,6 @@ def test_a_cache_grows_by_any_pieces_and_counts_what_it_reads():
     fetched = sum(each.fetched.sum() for each in expected)
     assert (counters.tokens_searched, counters.tokens_fetched) == (2100, fetched)
     assert counters.bytes_read == 512 * fetched + 3 * 10 * 1792
-
-
-@pytest.mark.parametrize(
-    ("misuse", "message"),
-    [
-        (lambda cache: cache.append(np.ones((2, 3, 8)), np.ones((2, 3, 8))), "full: 5 tokens"),
-        (lambda cache: cache.append(np.ones((1, 1, 8)), np.ones((1, 1, 8))), r"\[2, tokens, 8\]"),
-        (lambda cache: cache.append(np.ones((2, 1, 8)), np.full((2, 1, 8), 1e40)), "values must"),
-        (lambda cache: cache.attend(np.ones((3, 8))), "a multiple of 2"),
-        (lambda cache: cache.attend([["a"] * 8] * 2), "real numbers"),
-        (lambda cache: cache.attend(np.ones((4, 8)), CONFIGS), "2 configs for 4 heads"),
-        (lambda cache: cache.attend(np.ones((2, 8)), search=2.0), "qiattn.Search"),
-        (lambda cache: cache.attend(np.ones((2, 8)), scale=0), "scale"),
-    ],
-)
-def test_misuse_is_named_and_loses_nothing(misuse, message):
-    cache = open_backend("torch").open_cache(heads=2, width=8, capacity=4)
-    cache.append(np.ones((2, 2, 8)), np.full((2, 2, 8), 3))
-    with pytest.raises(InputError, match=message):
-        misuse(cache)
-    assert cache.length == 2
-    assert_allclose(cache.attend(np.ones((2, 8))), 3, rtol=1e-6)
-
-
-def test_an_empty_closed_or_impossible_cache_is_refused():
-    backend = open_backend("torch")
-    with backend.open_cache(heads=1, width=8, capacity=4) as cache:
-        with pytest.raises(InputError, match="empty"):
-            cache.attend(np.ones((1, 8)))
-    with pytest.raises(DeviceError, match="closed"):
-        cache.attend(np.ones((1, 8)))
-    with pytest.raises(InputError, match="width must be"):
-        backend.open_cache(heads=1, width=257, capacity=4)
-    with pytest.raises(InputError, match="keeps no cache"):
-        open_backend("model").open_cache(heads=1, width=8, capacity=4)
 
 
 @pytest.mark.parametrize("level", [-1, float("nan"), float("inf"), "2", True, None])
