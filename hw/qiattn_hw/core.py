@@ -4,6 +4,7 @@ from amaranth import Module, Mux, ResetInserter
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out, connect, flipped
 
+from qiattn.registers import core_map
 from qiattn.tile import FAULT_CAUSES
 from qiattn_hw.bus.axi import LITE, tile_stream
 from qiattn_hw.bus.control import Control
@@ -39,7 +40,7 @@ class Core(wiring.Component):
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
-        m.submodules.control = control = Control(geometry=self.geometry)
+        m.submodules.control = control = Control(registers=core_map(self.geometry))
         intake = Intake(sizes=self.sizes)
         datapath = Datapath(sizes=self.sizes)
         egress = Egress(lanes=self.geometry.lanes, rows_in_flight=self.sizes.rows_in_flight)

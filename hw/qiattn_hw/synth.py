@@ -4,7 +4,6 @@ import json
 import re
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,8 @@ from qiattn.files import write_text
 from qiattn.geometry import LANE_COUNTS, LONGEST_ROW, Geometry
 from qiattn.progress import progress
 from qiattn_hw import tools
-from qiattn_hw.verilog import TOP, generate
+from qiattn_hw import verilog as core
+from qiattn_hw.engine import verilog as engine
 
 #: The most of each resource that a chip has.
 CHIPS = {
@@ -37,22 +37,20 @@ _COSTS: dict[str, tuple[str, float]] = {
 }
 # Two processes: within one, `sta` loses the carry chains' timing arcs.
 _SYNTHESISE = (
-    f"read_verilog {TOP}.v; synth_xilinx -family xc7 -flatten -abc9 -noiopad -noclkbuf -top {TOP};"
+    "read_verilog {top}.v; synth_xilinx -family xc7 -flatten -abc9 -noiopad -noclkbuf -top {top};"
     " stat -tech xilinx; write_json netlist.json"
 )
 _TIME = (
     "read_json netlist.json; read_verilog -overwrite -lib -specify +/xilinx/cells_sim.v;"
-    f" hierarchy -top {TOP}; sta"
+    " hierarchy -top {top}; sta"
 )
 _TIMEOUT_S = 1200
 
 
 @attrs.frozen(kw_only=True)
 class Estimate:
-    """One build. ``logic_ns`` leaves routing out, so it is not a clock period."""
+    """One design. ``logic_ns`` leaves routing out, so it is not a clock period."""
 
-    lanes: int
-    max_row: int
     luts: int
     flip_flops: int
     dsps: int
@@ -63,16 +61,28 @@ class Estimate:
         """The share that it takes of the chip's scarcest resource."""
         return max(float(getattr(self, name) / total) for name, total in CHIPS[chip].items())
 
+    def beside(self, other: "Estimate") -> "Estimate":
+        """Both designs in one chip."""
+        areas = {name: getattr(self, name) + getattr(other, name) for name in CHIPS["xc7z020"]}
+        return Estimate(**areas, logic_ns=max(self.logic_ns, other.logic_ns))
 
-def estimate(geometry: Geometry, folder: Path) -> Estimate:
-    """Synthesise the core in ``folder``, which keeps the netlist and both logs."""
+
+def estimate(top: str, verilog: str, folder: Path) -> Estimate:
+    """Synthesise a module in ``folder``, which keeps the netlist and both logs."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / f"{TOP}.v").write_text(generate(geometry))
+    (folder / f"{top}.v").write_text(verilog)
     for name, script in (("synth.log", _SYNTHESISE), ("timing.log", _TIME)):
-        command: list[str | Path] = [tools.find("yosys").path, "-q", "-l", name, "-p", script]
+        command: list[str | Path] = [
+            tools.find("yosys").path,
+            "-q",
+            "-l",
+            name,
+            "-p",
+            script.format(top=top),
+        ]
         tools.run(command, cwd=folder, timeout_s=_TIMEOUT_S)
 
-    netlist = json.loads((folder / "netlist.json").read_text())["modules"][TOP]
+    netlist = json.loads((folder / "netlist.json").read_text())["modules"][top]
     timing = (folder / "timing.log").read_text()
     if hidden := hidden_paths(netlist, timing):
         raise QiattnError(f"the timing analysis cannot see the paths through {', '.join(hidden)}")
@@ -82,7 +92,17 @@ def estimate(geometry: Geometry, folder: Path) -> Estimate:
             raise QiattnError(f"the cost of a {cell['type']} cell is not known")
         used.update(dict([_COSTS[cell["type"]]]))
     (picoseconds,) = re.findall(r"Latest arrival time in '\w+' is (\d+)", timing)
-    return Estimate(**attrs.asdict(geometry), **used, logic_ns=int(picoseconds) / 1000)
+    return Estimate(**used, logic_ns=int(picoseconds) / 1000)
+
+
+def estimate_core(geometry: Geometry, folder: Path) -> Estimate:
+    """:func:`estimate`, of the core."""
+    return estimate(core.TOP, core.generate(geometry), folder)
+
+
+def estimate_engine(folder: Path) -> Estimate:
+    """:func:`estimate`, of the engine."""
+    return estimate(engine.TOP, engine.generate(), folder)
 
 
 def hidden_paths(netlist: dict[str, Any], timing: str) -> list[str]:
@@ -107,31 +127,42 @@ def _is_register_input(cell: dict[str, Any], port: str) -> bool:
 @click.command()
 @click.option("--lanes", type=int, multiple=True, default=LANE_COUNTS)
 @click.option("--max-row", type=int, default=LONGEST_ROW)
+@click.option("--engine/--no-engine", "with_engine", default=True, help="It takes five minutes.")
 @click.option("--folder", type=click.Path(path_type=Path), default=Path("build/synth"))
-def main(lanes: tuple[int, ...], max_row: int, folder: Path) -> None:
-    """Print a table of the builds, and write it to FOLDER/synth.json."""
+def main(lanes: tuple[int, ...], max_row: int, with_engine: bool, folder: Path) -> None:
+    """Print a table of the core's builds and of the engine, and write it to FOLDER/synth.json."""
     try:
         builds = [Geometry(lanes=count, max_row=max_row) for count in lanes]
         with ProcessPoolExecutor() as pool:
-            pending = pool.map(_estimate_in, builds, repeat(folder))
-            results = list(progress(pending, total=len(builds), unit="build"))
+            pending = [pool.submit(estimate_engine, folder / "engine")] if with_engine else []
+            pending += [pool.submit(estimate_core, b, folder / f"lanes{b.lanes}") for b in builds]
+            results = [each.result() for each in progress(pending, unit="build")]
     except QiattnError as error:
         raise click.ClickException(str(error)) from error
 
     yosys = tools.find("yosys").version
+    cores = dict(zip(builds, results[with_engine:], strict=True))
     click.echo(f"Estimated by Yosys {yosys}, for rows of up to {max_row}; routing is not included.")
-    click.echo("lanes    LUT     FF  DSP  BRAM36  logic ns  lanes/kLUT  " + "  ".join(CHIPS))
-    for r in results:
-        click.echo(
-            f"{r.lanes:5} {r.luts:6} {r.flip_flops:6} {r.dsps:4} {r.bram36:7} {r.logic_ns:9.2f}"
-            f" {1000 * r.lanes / r.luts:11.2f}" + "".join(f"{r.share_of(c):9.0%}" for c in CHIPS)
-        )
-    report = {"version": 1, "yosys": yosys, "builds": [attrs.asdict(r) for r in results]}
+    click.echo(
+        f"{'lanes':>10}    LUT     FF  DSP  BRAM36  logic ns  lanes/kLUT  " + "  ".join(CHIPS)
+    )
+    for build, result in cores.items():
+        click.echo(_row(f"{build.lanes}", result, f"{1000 * build.lanes / result.luts:.2f}"))
+    found = [attrs.asdict(build) | attrs.asdict(result) for build, result in cores.items()]
+    report: dict[str, Any] = {"version": 1, "yosys": yosys, "builds": found}
+    if with_engine:
+        report["engine"] = attrs.asdict(results[0])
+        click.echo(_row("engine", results[0]))
+        for build in cores.keys() & {Geometry()}:
+            click.echo(_row(f"engine + {build.lanes}", results[0].beside(cores[build])))
     write_text(folder / "synth.json", json.dumps(report, indent=2) + "\n")
 
 
-def _estimate_in(geometry: Geometry, parent: Path) -> Estimate:
-    return estimate(geometry, parent / f"lanes{geometry.lanes}")
+def _row(name: str, r: Estimate, density: str = "") -> str:
+    return (
+        f"{name:>10} {r.luts:6} {r.flip_flops:6} {r.dsps:4} {r.bram36:7} {r.logic_ns:9.2f}"
+        f" {density:>11}" + "".join(f"{r.share_of(chip):9.0%}" for chip in CHIPS)
+    )
 
 
 if __name__ == "__main__":

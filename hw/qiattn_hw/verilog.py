@@ -17,8 +17,8 @@ TOP = "qiattn_core"
 _CLEARED_RAM = re.compile(r"  initial begin\n(?:    \S+ ?\[\d+\] = \d+'h0+;\n)+  end\n")
 
 
-def ports(core: Core) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The inputs and the outputs of the top module but for ``aclk`` and ``aresetn``, by name."""
+def ports(core: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The inputs and the outputs of the streams and the registers, by name. The engine has them too."""
     requests, replies, lite = core.requests, core.replies, core.control
     okay = C(0, 2)
     inputs = {
@@ -39,7 +39,7 @@ def ports(core: Core) -> tuple[dict[str, Any], dict[str, Any]]:
     outputs = {
         "s_axis_tready": requests.ready,
         "m_axis_tdata": replies.p.lanes,
-        "m_axis_tkeep": C(-1, 2 * core.geometry.lanes),
+        "m_axis_tkeep": C(-1, 2 * len(replies.p.lanes)),
         "m_axis_tlast": replies.p.last,
         "m_axis_tvalid": replies.valid,
         "s_axi_awready": lite.aw.ready,
@@ -57,16 +57,21 @@ def ports(core: Core) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def generate(geometry: Geometry) -> str:
     """The Verilog of module ``qiattn_core``, in one self-contained text."""
+    core = Core(sizes=Sizes(geometry=geometry))
+    return convert(TOP, core, *ports(core))
+
+
+def convert(top: str, design: Any, inputs: dict[str, Any], outputs: dict[str, Any]) -> str:
+    """A design in a module that has these ports, a clock and a reset."""
     m = Module()
-    m.submodules.core = core = Core(sizes=Sizes(geometry=geometry))
+    m.submodules[top.removeprefix("qiattn_")] = design
     m.domains.sync = sync = ClockDomain()
     aclk, aresetn = Signal(name="aclk"), Signal(name="aresetn")
     m.d.comb += [sync.clk.eq(aclk), sync.rst.eq(~aresetn)]
 
     pins = [aclk, aresetn]
-    inputs, outputs = ports(core)
     for name, value in (inputs | outputs).items():
         pins.append(pin := Signal(len(Value.cast(value)), name=name))
         m.d.comb += value.eq(pin) if name in inputs else pin.eq(value)
     # Source locations would put the generating machine's paths into the file.
-    return _CLEARED_RAM.sub("", verilog.convert(m, name=TOP, ports=pins, emit_src=False))
+    return _CLEARED_RAM.sub("", verilog.convert(m, name=top, ports=pins, emit_src=False))

@@ -1,55 +1,42 @@
 """The ``rtl`` backend."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from qiattn import registers
 from qiattn.backends.base import Counters
+from qiattn.backends.engine_cache import EngineCache
 from qiattn.backends.tiled import Job, TiledBackend
-from qiattn.errors import DeviceError
 from qiattn.geometry import LONGEST_ROW, Geometry
 from qiattn_sim.core import SimulatedCore
-
-# Python sees Ctrl-C only between calls into the simulator.
-_CYCLES_PER_CALL = 1 << 16
+from qiattn_sim.engine import RtlEngine
 
 
 class RtlBackend(TiledBackend):
-    """The core's Verilog under Verilator, fed and drained as fast as it will go."""
+    """The Verilog of the core and of the engine under Verilator, fed and drained at full speed."""
 
     tile_logits = 1 << 23
     simulated = True
 
     def __init__(self, *, lanes: int = 8, max_row: int = LONGEST_ROW) -> None:
         super().__init__(Geometry(lanes=lanes, max_row=max_row))
-        self._core = SimulatedCore(self.geometry)
+        self._core, self.engine = SimulatedCore(self.geometry), RtlEngine()
+
+    def open_cache(self, *, heads: int, width: int, capacity: int) -> EngineCache:
+        return EngineCache(self, self.engine, heads, width, capacity)
 
     def counters(self) -> Counters:
-        """The core's own counters."""
+        """The core's own counters, with the engine's added."""
         with self._exclusive():
-            return Counters(**registers.read_counters(self._core.read))
+            totals, engine = (
+                Counter(registers.read_counters(self._core.read)),
+                self.engine.counters(),
+            )
+            totals.update({name: engine[name] for name in ("cycles", "stalls", "errors")})
+            return Counters(**totals, **self.engine.counts)
 
     def exchange(self, jobs: Iterable[Job]) -> Iterator[np.ndarray]:
-        core = self._core
         for job in jobs:
-            deadline = core.cycle + job.cycles
-            try:
-                core.send(job.request)
-                core.receive(job.reply_words)
-                while not core.ended and core.cycle < deadline:
-                    core.run(min(deadline - core.cycle, _CYCLES_PER_CALL))
-            finally:
-                ended, reply = core.ended, core.received
-                # A refused tile is answered before all of it has gone in.
-                if not ended or core.sending:
-                    self._recover()
-            if not ended:
-                raise DeviceError(f"the core did not answer within its {job.cycles} cycles")
-            yield reply
-
-    def _recover(self) -> None:
-        self._core.send(np.empty(0))
-        self._core.receive(0)
-        self._core.write(registers.CONTROL.offset, registers.CONTROL.fields.encode(discard=1))
-        self._core.run(2)
+            yield self._core.exchange(job)

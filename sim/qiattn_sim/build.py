@@ -1,9 +1,10 @@
-"""Compiling the core into a shared library, once for each geometry."""
+"""Compiling the engine, or the core with some geometry, into a shared library."""
 
 import os
 import platform
 import shutil
 from functools import partial
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
@@ -13,28 +14,41 @@ from qiattn.geometry import Geometry
 from qiattn.progress import notice
 from qiattn_hw import tools
 from qiattn_sim.cache import BUILD_TIMEOUT_S, Built, cached, file_digest
-from qiattn_sim.elaborate import elaborate
+from qiattn_sim.elaborate import Design, elaborate
 
 _GLUE = Path(__file__).with_name("glue.cpp")
 GLUE_HEADER = _GLUE.with_suffix(".h")
 #: The Verilator warnings that generated Verilog is excused from, and why.
 WAIVERS = Path(qiattn_hw.__file__).with_name("waivers.vlt")
 # Verilator works on copies of these, so it can read nothing else of ours but the Verilog.
-_BESIDE_THE_VERILOG = (_GLUE, GLUE_HEADER, WAIVERS)
+_BESIDE_THE_VERILOG = (_GLUE, GLUE_HEADER, _GLUE.with_name("ddr.h"), WAIVERS)
+
+ENGINE = Design("engine", "engine", "qiattn_hw.engine.verilog", (), compile_s=60)
 
 
-def library(geometry: Geometry) -> Path:
-    """The library for a geometry, compiled now if need be.
+def core(geometry: Geometry) -> Design:
+    """The core with this geometry."""
+    name, title = f"core-{geometry.lanes}x{geometry.max_row}", f"{geometry.lanes}-lane core"
+    return Design(name, title, "qiattn_hw.verilog", (geometry,), compile_s=20)
+
+
+def verilog(design: Design) -> Path:
+    """A design's Verilog, generated now if need be."""
+    # Sources are recorded by their paths, so each installation needs a record of its own.
+    installation = (qiattn.__file__, qiattn_hw.__file__, version("amaranth"))
+    return cached(f"{design.name}.v", (design, installation), partial(elaborate, design))
+
+
+def library(design: Design, source: Path | None = None) -> Path:
+    """The library for a design's Verilog, or for ``source`` in its place. It is compiled if need be.
 
     The Verilog and the library are cached apart, so an edit that leaves the Verilog as it was
     costs no compiling.
     """
-    name = f"core-{geometry.lanes}x{geometry.max_row}"
-    # Sources are recorded by their paths, so each installation needs a record of its own.
-    installation = (qiattn.__file__, qiattn_hw.__file__, version("amaranth"))
-    verilog = cached(f"{name}.v", (geometry, installation), partial(elaborate, geometry))
-    inputs = [file_digest(path) for path in (verilog, *_BESIDE_THE_VERILOG, Path(__file__))]
-    return cached(f"{name}.so", (inputs, platform.platform()), partial(_compile, geometry, verilog))
+    source = source or verilog(design)
+    inputs = [file_digest(path) for path in (source, *_BESIDE_THE_VERILOG, Path(__file__))]
+    build = partial(_compile, design, source)
+    return cached(f"{design.name}.so", (inputs, platform.platform()), build)
 
 
 def make_variables() -> str:
@@ -45,18 +59,16 @@ def make_variables() -> str:
     return f"CXX={compiler} LINK={compiler} AR=ar RANLIB=ranlib"
 
 
-def _compile(geometry: Geometry, verilog: Path, folder: Path) -> Built:
-    from qiattn_hw.verilog import TOP  # Amaranth is slow to import, and seldom needed
-
-    verilator = tools.find("verilator")
-    with notice(f"Compiling the {geometry.lanes}-lane core with Verilator, once: about 20 s"):
+def _compile(design: Design, verilog: Path, folder: Path) -> Built:
+    verilator, top = tools.find("verilator"), import_module(design.module).TOP
+    with notice(f"Compiling the {design.title} with Verilator, once: about {design.compile_s} s"):
         shutil.copy(verilog, folder / "core.v")
         for source in _BESIDE_THE_VERILOG:
             shutil.copy(source, folder)
         command: list[str | Path] = [verilator.path, "--cc", "--exe", "--build", "-j", "0"]
         command += ["-O3", "--x-assign", "fast", "--x-initial", "fast", "--no-timing"]
-        command += ["-Wno-fatal", "--top-module", TOP, "-o", "core.so"]
-        command += ["-CFLAGS", "-fPIC -fvisibility=hidden", "-LDFLAGS", "-shared"]
+        command += ["-Wno-fatal", "--top-module", top, "--prefix", "Vtop", "-o", "core.so"]
+        command += ["-CFLAGS", f"-fPIC -fvisibility=hidden -D{top}", "-LDFLAGS", "-shared"]
         command += [
             "-MAKEFLAGS",
             f"{make_variables()} OPT_FAST=-O2",

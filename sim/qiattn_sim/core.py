@@ -1,13 +1,21 @@
-"""The Verilated core, seen from its pins."""
+"""A Verilated design, seen from the pins of its streams and its registers."""
 
 import ctypes
 import weakref
+from pathlib import Path
 
 import numpy as np
 
+from qiattn import registers
 from qiattn.errors import DeviceError
 from qiattn.geometry import Geometry
-from qiattn_sim.build import library
+from qiattn.kinds import Job
+from qiattn_sim import build
+
+# Python sees Ctrl-C only between calls into the simulator.
+_CYCLES_PER_CALL = 1 << 16
+# Long enough for the engine's open bursts to finish.
+_RECOVERY_CYCLES = 1000
 
 
 class _Streams(ctypes.Structure):
@@ -23,12 +31,12 @@ class _Streams(ctypes.Structure):
     )
 
 
-class SimulatedCore:
-    """One core, just out of reset. Time passes only in :meth:`run` and in register accesses."""
+class Simulated:
+    """A design just out of reset. Time passes only in :meth:`run` and in register accesses."""
 
-    def __init__(self, geometry: Geometry) -> None:
-        self.geometry = geometry
-        self._glue = glue = ctypes.CDLL(str(library(geometry)))
+    def __init__(self, library: Path, title: str, lanes: int) -> None:
+        self._title, self._lanes = title, lanes
+        self._glue = glue = ctypes.CDLL(str(library))
         handle, word = ctypes.c_void_p, ctypes.c_uint32
         for function, result, arguments in (
             (glue.sim_open, handle, ()),
@@ -68,7 +76,7 @@ class SimulatedCore:
     @property
     def received(self) -> np.ndarray:
         """The words that have come since :meth:`receive`."""
-        lanes = self.geometry.lanes
+        lanes = self._lanes
         return self._sink[: (len(self._sink) // lanes - self._streams.sink_beats) * lanes]
 
     def native(self) -> tuple[object, ...]:
@@ -80,14 +88,14 @@ class SimulatedCore:
         """Offer the whole beats of a packet, in place of any that is still on offer."""
         self._source = np.ascontiguousarray(words, np.uint16)
         self._streams.source = self._source.ctypes.data
-        self._streams.source_beats = len(self._source) // self.geometry.lanes
+        self._streams.source_beats = len(self._source) // self._lanes
         self._streams.source_tlast = tlast
 
     def receive(self, words: int) -> None:
         """Be ready for one packet of at most this many words."""
         self._sink = np.empty(words, np.uint16)
         self._streams.sink = self._sink.ctypes.data
-        self._streams.sink_beats = words // self.geometry.lanes
+        self._streams.sink_beats = words // self._lanes
         self._streams.sink_ended = False
 
     def run(self, cycles: int) -> None:
@@ -102,8 +110,38 @@ class SimulatedCore:
         """Write a register over AXI4-Lite."""
         self._answer(self._glue.sim_write(self._handle, offset, value))
 
-    @staticmethod
-    def _answer(value: int) -> int:
+    def exchange(self, job: Job) -> np.ndarray:
+        """Send a request and take its reply, as fast as they will go."""
+        deadline = self.cycle + job.cycles
+        try:
+            self.send(job.request)
+            self.receive(job.reply_words)
+            while not self.ended and self.cycle < deadline:
+                self.run(min(deadline - self.cycle, _CYCLES_PER_CALL))
+        finally:
+            ended, reply = self.ended, self.received
+            # A refused tile is answered before all of it has gone in.
+            if not ended or self.sending:
+                self._recover()
+        if not ended:
+            raise DeviceError(f"the {self._title} did not answer within its {job.cycles} cycles")
+        return reply
+
+    def _recover(self) -> None:
+        self.send(np.empty(0))
+        self.receive(0)
+        self.write(registers.CONTROL.offset, registers.CONTROL.fields.encode(discard=1))
+        self.run(_RECOVERY_CYCLES)
+
+    def _answer(self, value: int) -> int:
         if value < 0:
-            raise DeviceError("the simulated core did not answer on AXI4-Lite")
+            raise DeviceError(f"the simulated {self._title} did not answer on AXI4-Lite")
         return value
+
+
+class SimulatedCore(Simulated):
+    """One core."""
+
+    def __init__(self, geometry: Geometry) -> None:
+        super().__init__(build.library(build.core(geometry)), "core", geometry.lanes)
+        self.geometry = geometry

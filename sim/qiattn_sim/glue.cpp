@@ -1,10 +1,11 @@
-// Clocks the Verilated core and plays the far ends of its three AXI interfaces.
+// Clocks the Verilated core, or the engine, and plays the far ends of its AXI interfaces.
 // core.py mirrors these signatures.
 
 #include <cstdint>
 #include <cstring>
 
-#include "Vqiattn_core.h"
+#include "Vtop.h"
+#include "ddr.h"
 #include "glue.h"
 #include "verilated.h"
 
@@ -12,16 +13,17 @@
 
 struct Simulation {
     VerilatedContext context;
-    Vqiattn_core core{&context};
+    Vtop core{&context};
     Streams streams{};
+    Ddr ddr;
 };
 
-static const size_t BEAT_BYTES = sizeof(Vqiattn_core::s_axis_tdata);
+static const size_t BEAT_BYTES = sizeof(Vtop::s_axis_tdata);
 static const int BUS_TIMEOUT_CYCLES = 64;
 
 // The core's outputs all come from registers, so those read here are the ones at the next edge.
 static void tick(Simulation *sim) {
-    Vqiattn_core &core = sim->core;
+    Vtop &core = sim->core;
     Streams &s = sim->streams;
     core.s_axis_tvalid = s.source_beats != 0;
     core.s_axis_tlast = s.source_tlast && s.source_beats == 1;
@@ -37,6 +39,9 @@ static void tick(Simulation *sim) {
         s.sink_beats--;
         s.sink_ended = core.m_axis_tlast;
     }
+#ifdef qiattn_engine
+    sim->ddr.tick(core, s.cycle);
+#endif
     core.aclk = 0;
     core.eval();
     core.aclk = 1;
@@ -64,6 +69,8 @@ API void sim_close(Simulation *sim) { delete sim; }
 
 API Streams *sim_streams(Simulation *sim) { return &sim->streams; }
 
+API Memory *sim_memory(Simulation *sim) { return &sim->ddr.memory; }
+
 // Runs for `cycles`, or until the sink takes its last beat: a TLAST, or all that it has room for.
 API void sim_run(Simulation *sim, uint64_t cycles) {
     const Streams &s = sim->streams;
@@ -73,7 +80,7 @@ API void sim_run(Simulation *sim, uint64_t cycles) {
 
 // Gives the register's value, or -1 if the core does not answer.
 API int64_t sim_read(Simulation *sim, uint32_t address) {
-    Vqiattn_core &core = sim->core;
+    Vtop &core = sim->core;
     core.s_axi_araddr = address;
     core.s_axi_arvalid = 1;
     const bool taken = wait_for(sim, core.s_axi_arready);
@@ -86,7 +93,7 @@ API int64_t sim_read(Simulation *sim, uint32_t address) {
 
 // Gives 0, or -1 if the core does not answer.
 API int64_t sim_write(Simulation *sim, uint32_t address, uint32_t value) {
-    Vqiattn_core &core = sim->core;
+    Vtop &core = sim->core;
     core.s_axi_awaddr = address;
     core.s_axi_wdata = value;
     core.s_axi_awvalid = core.s_axi_wvalid = 1;

@@ -1,9 +1,13 @@
-"""The core's AXI4-Lite register map."""
+"""The core's AXI4-Lite register map. The engine's has the same CONTROL, STATE and events."""
 
-from collections.abc import Callable
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
+
+import attrs
 
 from qiattn.bitfields import Field, Fields
+from qiattn.formats import COUNT_BITS
+from qiattn.geometry import Geometry
 from qiattn.tile import FAULT_CAUSES
 
 ADDRESS_BITS = 8
@@ -22,22 +26,52 @@ class Register(NamedTuple):
     fields: Fields = Fields()
 
 
+class RegisterMap(NamedTuple):
+    """All that differs between the core's registers and the engine's.
+
+    Attributes:
+        constants: the values of the registers that never change, by name.
+        events: the bits of EVENTS and IRQ_ENABLE.
+        counters: each is ``COUNTER_BITS`` wide, with the rest four bytes after its low word.
+        increment_bits: for the counters that can rise by more than 1 in a cycle.
+        settings: whole words that software sets. They ignore writes while a tile is in.
+    """
+
+    constants: dict[str, tuple[Register, int]]
+    events: Fields
+    counters: dict[str, Register]
+    increment_bits: dict[str, int]
+    settings: dict[str, Register]
+
+    def named(self) -> dict[str, Register]:
+        """Every register, in the order of their offsets."""
+        every = {name: register for name, (register, _) in self.constants.items()}
+        every |= {"CONTROL": CONTROL, "STATE": STATE}
+        for name, register in (("EVENTS", EVENTS), ("IRQ_ENABLE", IRQ_ENABLE)):
+            every[name] = register._replace(fields=self.events)
+        every |= {name.upper(): each for name, each in (self.counters | self.settings).items()}
+        return dict(sorted(every.items(), key=lambda item: item[1].offset))
+
+
+def event_fields(causes: Mapping[Any, str]) -> Fields:
+    """A bit for a reply's end, and one for each fault."""
+    faults = {fault.name.lower(): Field(fault, 1, cause) for fault, cause in causes.items()}
+    return Fields(done=Field(0, 1, "the last beat of a reply has left"), **faults)
+
+
+def version_register(major: int, minor: int) -> Register:
+    """VERSION, described with its value."""
+    fields = Fields(minor=Field(0, 16, f"{minor}"), major=Field(16, 16, f"{major}"))
+    return Register(0x04, "read", "the version of this map and of the tile format", fields)
+
+
 _EVENTS = Fields(
-    done=Field(0, 1, "the last beat of a reply has left"),
-    **{fault.name.lower(): Field(fault, 1, cause) for fault, cause in FAULT_CAUSES.items()},
+    **event_fields(FAULT_CAUSES),
     bad_logit=Field(len(FAULT_CAUSES) + 1, 1, "a row had a NaN or +inf"),
 )
 
 ID = Register(0x00, "read", f'0x{CORE_ID:08X}, "QIAT"')
-VERSION = Register(
-    0x04,
-    "read",
-    "the version of this map and of the tile format",
-    Fields(
-        minor=Field(0, 16, f"{CORE_VERSION['minor']}"),
-        major=Field(16, 16, f"{CORE_VERSION['major']}"),
-    ),
-)
+VERSION = version_register(**CORE_VERSION)
 GEOMETRY = Register(
     0x08,
     "read",
@@ -54,13 +88,10 @@ CONTROL = Register(
         clear_counters=Field(2, 1, "set every counter to 0"),
     ),
 )
-STATE = Register(
-    0x10, "read", "what the core is doing", Fields(busy=Field(0, 1, "a tile is in the core"))
-)
+STATE = Register(0x10, "read", "what it is doing", Fields(busy=Field(0, 1, "a tile is in")))
 EVENTS = Register(0x14, "read, write 1 to clear", "sticky events and errors", _EVENTS)
 IRQ_ENABLE = Register(0x18, "read, write", "the bits of EVENTS that raise `irq`", _EVENTS)
 
-#: Each is ``COUNTER_BITS`` wide: the low word is at its offset, and the rest four bytes on.
 COUNTERS = {
     "cycles": Register(0x20, "read", "cycles with a tile in the core"),
     "rows": Register(0x28, "read", "rows begun"),
@@ -69,18 +100,22 @@ COUNTERS = {
     "errors": Register(0x40, "read", "status beats with a fault or a bad logit"),
 }
 
-REGISTERS = {
-    "ID": ID,
-    "VERSION": VERSION,
-    "GEOMETRY": GEOMETRY,
-    "CONTROL": CONTROL,
-    "STATE": STATE,
-    "EVENTS": EVENTS,
-    "IRQ_ENABLE": IRQ_ENABLE,
-    **{name.upper(): register for name, register in COUNTERS.items()},
-}
+
+def core_map(geometry: Geometry) -> RegisterMap:
+    """The registers of one build of the core."""
+    constants = {
+        "ID": (ID, CORE_ID),
+        "VERSION": (VERSION, VERSION.fields.encode(**CORE_VERSION)),
+        "GEOMETRY": (GEOMETRY, GEOMETRY.fields.encode(**attrs.asdict(geometry))),
+    }
+    return RegisterMap(constants, _EVENTS, COUNTERS, {"elements": COUNT_BITS}, {})
 
 
-def read_counters(read: Callable[[int], int]) -> dict[str, int]:
-    """Every counter, through a function that reads a word. Exact while the core is not busy."""
-    return {name: read(r.offset) | read(r.offset + 4) << 32 for name, r in COUNTERS.items()}
+REGISTERS = core_map(Geometry()).named()
+
+
+def read_counters(
+    read: Callable[[int], int], counters: Mapping[str, Register] = COUNTERS
+) -> dict[str, int]:
+    """Every counter, through a function that reads a word. Exact while no tile is in."""
+    return {name: read(r.offset) | read(r.offset + 4) << 32 for name, r in counters.items()}

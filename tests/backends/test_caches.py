@@ -9,7 +9,7 @@ from qiattn.backends import engine_cache
 from qiattn.config import ORACLES, ORDERS
 from qiattn.search import search_reference
 
-NAMES = ("torch", "model")
+NAMES = ("torch", "model", "rtl")
 ENGINES = [name for name in NAMES if name != "torch"]
 # These contexts are short, so it takes a high level to leave tokens unfetched.
 CONFIG, SEARCH = Config(), Search(8)

@@ -1,12 +1,12 @@
 """Area and logic delay. Yosys's figures are repeatable, so they can be held to their targets."""
 
 from qiattn.geometry import Geometry
-from qiattn_hw.synth import estimate, hidden_paths
+from qiattn_hw.synth import estimate_core, hidden_paths
 
 
 def test_eight_lanes(tmp_path):
-    build = estimate(Geometry(lanes=8), tmp_path)
-    assert 0.95 * build.lanes / build.luts * 1000 >= 1.6
+    build = estimate_core(Geometry(lanes=8), tmp_path)
+    assert 0.95 * 8 / build.luts * 1000 >= 1.6
     assert 1 < build.logic_ns <= 3.4
     # Exact, because a multiplier that no longer fits one DSP, or falls out into LUTs, changes it.
     assert build.dsps == 44

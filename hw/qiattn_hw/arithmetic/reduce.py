@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from amaranth import Module, Signal
+from amaranth import Module, Mux, Shape, Signal
 
 from qiattn_hw.flow.pipeline import delay_flag, register
 
@@ -11,6 +11,22 @@ from qiattn_hw.flow.pipeline import delay_flag, register
 def tree_latency(lanes: int) -> int:
     """The levels of a binary tree over the lanes."""
     return (lanes - 1).bit_length()
+
+
+def tree(m: Module, values: Sequence[Any], combine: Callable[[Any, Any], Any]) -> Any:
+    """The lanes combined, ``tree_latency`` cycles later."""
+    while len(values) > 1:
+        values = [
+            register(m, combine(a, b)) for a, b in zip(values[::2], values[1::2], strict=True)
+        ]
+    return values[0]
+
+
+def accumulate(m: Module, value: Any, *, first: Any, width: int) -> Any:
+    """A cycle later, the sum since ``first``. It needs no gap between sums, and allows none in one."""
+    total = Signal(Shape(width, value.shape().signed), reset_less=True, src_loc_at=1)
+    m.d.sync += total.eq(value + Mux(first, 0, total))
+    return total
 
 
 def reduce_rows(
@@ -27,16 +43,13 @@ def reduce_rows(
 
     Gives a flag and the total that it marks, ``tree_latency + 1`` cycles after the last beat.
     """
-    ends = valid & last
-    while len(values) > 1:
-        values = [
-            register(m, combine(a, b)) for a, b in zip(values[::2], values[1::2], strict=True)
-        ]
+    ends, value = valid & last, tree(m, values, combine)
+    for _ in range(tree_latency(len(values))):
         valid, ends = delay_flag(m, valid), delay_flag(m, ends)
     total, done = Signal(width, init=identity), delay_flag(m, ends)
     # The gap after a row leaves a cycle to start afresh in, which costs no logic.
     with m.If(done):
         m.d.sync += total.eq(identity)
     with m.Elif(valid):
-        m.d.sync += total.eq(combine(total, values[0]))
+        m.d.sync += total.eq(combine(total, value))
     return done, total

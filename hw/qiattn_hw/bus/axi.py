@@ -9,6 +9,7 @@ from amaranth.lib.wiring import In, Out
 from qiattn.formats import HALF_BITS
 from qiattn.registers import ADDRESS_BITS
 from qiattn_hw import layouts
+from qiattn_hw.flow.pipeline import flow
 
 WORD_BITS = 32
 
@@ -26,5 +27,24 @@ LITE = wiring.Signature(
         "b": In(stream.Signature(0)),
         "ar": Out(stream.Signature(ADDRESS_BITS)),
         "r": In(stream.Signature(WORD_BITS)),
+    }
+)
+
+#: The data width of a Zynq's HP port.
+HP_BITS = 64
+# An incrementing burst of ``length + 1`` whole words. All have one ID, so they keep their order.
+_HP_ADDRESS = stream.Signature(StructLayout({"address": 32, "length": 4}))
+#: The read channels and the write channels of an AXI3 manager that takes every response at once.
+HP_READ = wiring.Signature(
+    {
+        "ar": Out(_HP_ADDRESS),
+        "r": In(flow(StructLayout({"data": HP_BITS, "response": 2, "last": 1}))),
+    }
+)
+HP_WRITE = wiring.Signature(
+    {
+        "aw": Out(_HP_ADDRESS),
+        "w": Out(stream.Signature(StructLayout({"data": HP_BITS, "last": 1}))),
+        "b": In(flow(2)),
     }
 )

@@ -1,4 +1,4 @@
-"""The registers of :mod:`qiattn.registers`, on AXI4-Lite."""
+"""A map of registers, on AXI4-Lite."""
 
 from typing import Any
 
@@ -8,15 +8,11 @@ from amaranth.lib.data import StructLayout
 from amaranth.lib.wiring import In, Out
 
 from qiattn import registers as r
-from qiattn.formats import COUNT_BITS
-from qiattn.geometry import Geometry
 from qiattn_hw.bus.axi import LITE, WORD_BITS
 from qiattn_hw.flow.pipeline import delay_flag, register
 from qiattn_hw.layouts import layout_of
 
-_EVENTS = layout_of(r.EVENTS.fields, len(r.EVENTS.fields))
 _COMMANDS = layout_of(r.CONTROL.fields, len(r.CONTROL.fields))
-_INCREMENTS = StructLayout({name: COUNT_BITS if name == "elements" else 1 for name in r.COUNTERS})
 
 
 class Control(wiring.Component):
@@ -26,19 +22,22 @@ class Control(wiring.Component):
         bus: AXI4-Lite.
         irq: high while an enabled event is set.
         commands: the bits of CONTROL, each high for a cycle when written.
-        busy, events, increments: what the rest of the core has to report in this cycle.
+        settings: the words that software has set.
+        busy, events, increments: what the other blocks have to report in this cycle.
     """
 
-    def __init__(self, *, geometry: Geometry) -> None:
-        self.geometry = geometry
+    def __init__(self, *, registers: r.RegisterMap) -> None:
+        self.registers = registers
+        increments = {name: registers.increment_bits.get(name, 1) for name in registers.counters}
         super().__init__(
             {
                 "bus": In(LITE),
                 "irq": Out(1),
                 "commands": Out(_COMMANDS),
+                "settings": Out(StructLayout(dict.fromkeys(registers.settings, WORD_BITS))),
                 "busy": In(1),
-                "events": In(_EVENTS),
-                "increments": In(_INCREMENTS),
+                "events": In(layout_of(registers.events, len(registers.events))),
+                "increments": In(StructLayout(increments)),
             }
         )
 
@@ -52,13 +51,13 @@ class Control(wiring.Component):
         m.d.sync += bus.b.valid.eq(writing | (bus.b.valid & ~bus.b.ready))
         m.d.comb += [bus.aw.ready.eq(writing), bus.w.ready.eq(writing)]
 
-        def written(target: r.Register) -> Any:
-            # Every writable bit is in the low byte.
-            return writing & bus.w.p.strobes[0] & (bus.aw.p[2:] == target.offset // 4)
+        def written(target: r.Register, byte: int = 0) -> Any:
+            return writing & bus.w.p.strobes[byte] & (bus.aw.p[2:] == target.offset // 4)
 
-        data = bus.w.p.data
-        events, enabled = Signal(_EVENTS.size), Signal(_EVENTS.size)
-        cleared = data & written(r.EVENTS).replicate(_EVENTS.size)
+        # Commands and events are all in the low byte.
+        data, event_bits = bus.w.p.data, len(self.registers.events)
+        events, enabled = Signal(event_bits), Signal(event_bits)
+        cleared = data & written(r.EVENTS).replicate(event_bits)
         m.d.sync += [
             events.eq(events & ~cleared | self.events.as_value()),
             self.irq.eq((events & enabled).any()),
@@ -67,17 +66,20 @@ class Control(wiring.Component):
         with m.If(written(r.IRQ_ENABLE)):
             m.d.sync += enabled.eq(data)
 
-        words = {
-            r.ID.offset: r.CORE_ID,
-            r.VERSION.offset: r.VERSION.fields.encode(**r.CORE_VERSION),
-            r.GEOMETRY.offset: r.GEOMETRY.fields.encode(
-                lanes=self.geometry.lanes, max_row=self.geometry.max_row
-            ),
+        words: dict[int, Any] = {
+            **{each.offset: value for each, value in self.registers.constants.values()},
             r.STATE.offset: register(m, self.busy),
             r.EVENTS.offset: events,
             r.IRQ_ENABLE.offset: enabled,
         }
-        for name, counter in r.COUNTERS.items():
+        for name, setting in self.registers.settings.items():
+            words[setting.offset] = self.settings[name]
+            for byte in range(WORD_BITS // 8):
+                with m.If(written(setting, byte) & ~self.busy):
+                    m.d.sync += (
+                        self.settings[name].word_select(byte, 8).eq(data.word_select(byte, 8))
+                    )
+        for name, counter in self.registers.counters.items():
             total = Signal(r.COUNTER_BITS, name=name)
             m.d.sync += total.eq(total + register(m, self.increments[name]))
             with m.If(self.commands.clear_counters):

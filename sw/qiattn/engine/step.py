@@ -73,7 +73,8 @@ def step(
     scores[:, page, token] = a.saturate(logits, f.LOGIT_BITS)
 
     tops, log_z = _log_sum(np.where(live, scores, _LOWEST), np.zeros_like(scores[..., 0]))
-    probs, steps = zip(*map(_operator, scores, [live] * len(scores), tops, log_z, settings))
+    rows = zip(scores, tops, log_z, settings, strict=True)
+    probs, steps = zip(*(_operator(live, *row) for row in rows), strict=True)
     every = np.stack(probs)
     weights = np.concatenate([every[:, fetched], (every * ~fetched)[:, :coded].sum(-1)], 1)
     weights >>= PROB_FRAC - f.WEIGHT_FRAC
@@ -133,17 +134,15 @@ def _log_sum(scores: np.ndarray, distrust: np.ndarray) -> tuple[np.ndarray, np.n
     totals = []
     for page_sums, references in zip(sums, octaves, strict=True):
         levels, starts = np.unique(references, return_index=True)
-        total = 0
-        for rise, part in zip(
-            np.diff(levels, prepend=levels[0]), np.add.reduceat(page_sums, starts)
-        ):
+        total, rises = 0, np.diff(levels, prepend=levels[0])
+        for rise, part in zip(rises, np.add.reduceat(page_sums, starts), strict=True):
             total = (total >> int(rise)) + int(part)
         totals.append(total)
     return tops[:, -1], a.log2(np.array(totals)) + (octaves[:, -1] - PROB_FRAC) * f.OCTAVE
 
 
 def _operator(
-    scores: np.ndarray, live: np.ndarray, top: int, log_z: int, given: dict[str, int]
+    live: np.ndarray, scores: np.ndarray, top: int, log_z: int, given: dict[str, int]
 ) -> tuple[np.ndarray, int]:
     """One query head's probabilities, and the steps taken. The scalars are the core's."""
     settings = Settings(**{name: given.get(name, 0) for name in Settings._fields})

@@ -1,0 +1,1 @@
+"""What the engine has four of. A slice serves one query head, or two in turn."""

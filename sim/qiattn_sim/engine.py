@@ -1,0 +1,86 @@
+"""The Verilated engine, over a model of the board's DDR."""
+
+import ctypes
+from pathlib import Path
+
+import numpy as np
+
+from qiattn.backends.engine import Engine
+from qiattn.engine import latency, registers, tiles
+from qiattn.errors import InputError
+from qiattn.kinds import Job
+from qiattn.registers import read_counters
+from qiattn_sim import build
+from qiattn_sim.core import Simulated
+
+#: Twice a PYNQ-Z2's, so that a batch can be tried. Only the part that is written takes memory.
+MEMORY_BYTES = 1 << 30
+
+
+class _Memory(ctypes.Structure):
+    _fields_ = (
+        ("bytes", ctypes.c_void_p),
+        *((name, ctypes.c_uint64) for name in ("size", "latency", "most_open", "millibytes")),
+    )
+
+
+class SimulatedEngine(Simulated):
+    """One engine, whose window is all of ``memory``. Its timing is :mod:`qiattn.engine.latency`'s.
+
+    Args:
+        memory: signed bytes, from address 0.
+        source: Verilog to use in place of the engine's own.
+    """
+
+    def __init__(self, memory: np.ndarray, source: Path | None = None) -> None:
+        super().__init__(build.library(build.ENGINE, source), "engine", tiles.LANES)
+        self._glue.sim_memory.restype = ctypes.POINTER(_Memory)
+        self.memory, self.ddr = (
+            memory,
+            self._glue.sim_memory(ctypes.c_void_p(self._handle)).contents,
+        )
+        self.ddr.bytes, self.ddr.size = memory.ctypes.data, len(memory)
+        self.ddr.latency, self.ddr.most_open = latency.MEMORY_LATENCY, latency.MOST_OPEN
+        self.ddr.millibytes = round(1000 * latency.BYTES_PER_CYCLE)
+        self.write(registers.WINDOW_STOP.offset, len(memory))
+
+    def answer(self, request: np.ndarray) -> np.ndarray:
+        """The reply to a valid request."""
+        return self.exchange(Job(request, tiles.reply_words(request), latency.tile_cycles(request)))
+
+
+class RtlEngine(Engine):
+    """The ``rtl`` backend's engine. It is compiled when the first cache is opened."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.simulated: SimulatedEngine | None = None
+        self._sizes: dict[int, int] = {}
+
+    def allocate(self, size: int) -> int:
+        self.simulated = self.simulated or SimulatedEngine(np.zeros(MEMORY_BYTES, np.int8))
+        used, base = self._sizes.copy(), 0
+        for start in sorted(used):
+            if start - base >= size:
+                break
+            base = start + used[start]
+        if base + size > MEMORY_BYTES:
+            raise InputError(
+                f"the cache needs {size:,} bytes in one piece, and the simulated DDR has "
+                f"{MEMORY_BYTES - sum(used.values()):,} free: use a shorter context or a smaller batch"
+            )
+        self._sizes[base] = size
+        return base
+
+    def free(self, base: int) -> None:
+        del self._sizes[base]
+
+    def answer(self, base: int, request: np.ndarray) -> np.ndarray:
+        assert self.simulated is not None
+        return self.simulated.answer(request)
+
+    def counters(self) -> dict[str, int]:
+        """The engine's own."""
+        if self.simulated is None:
+            return dict.fromkeys(registers.COUNTERS, 0)
+        return read_counters(self.simulated.read, registers.COUNTERS)
