@@ -18,7 +18,7 @@ _CLEARED_RAM = re.compile(r"  initial begin\n(?:    \S+ ?\[\d+\] = \d+'h0+;\n)+ 
 
 
 def ports(core: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The inputs and the outputs of the streams and the registers, by name. The engine has them too."""
+    """The inputs and outputs of the streams and the registers, which the engine has too."""
     requests, replies, lite = core.requests, core.replies, core.control
     okay = C(0, 2)
     inputs = {

@@ -40,7 +40,7 @@ def verilog(design: Design) -> Path:
 
 
 def library(design: Design, source: Path | None = None) -> Path:
-    """The library for a design's Verilog, or for ``source`` in its place. It is compiled if need be.
+    """The library for a design's Verilog, or for ``source`` in its place, compiled if need be.
 
     The Verilog and the library are cached apart, so an edit that leaves the Verilog as it was
     costs no compiling.

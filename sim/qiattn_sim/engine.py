@@ -67,7 +67,7 @@ class RtlEngine(Engine):
         if base + size > MEMORY_BYTES:
             raise InputError(
                 f"the cache needs {size:,} bytes in one piece, and the simulated DDR has "
-                f"{MEMORY_BYTES - sum(used.values()):,} free: use a shorter context or a smaller batch"
+                f"{MEMORY_BYTES - sum(used.values()):,} free: shorten the context or the batch"
             )
         self._sizes[base] = size
         return base

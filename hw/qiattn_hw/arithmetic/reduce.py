@@ -23,7 +23,7 @@ def tree(m: Module, values: Sequence[Any], combine: Callable[[Any, Any], Any]) -
 
 
 def accumulate(m: Module, value: Any, *, first: Any, width: int) -> Any:
-    """A cycle later, the sum since ``first``. It needs no gap between sums, and allows none in one."""
+    """The sum since ``first``, a cycle later. Sums may touch, but none may have a gap in it."""
     total = Signal(Shape(width, value.shape().signed), reset_less=True, src_loc_at=1)
     m.d.sync += total.eq(value + Mux(first, 0, total))
     return total

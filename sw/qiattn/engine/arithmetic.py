@@ -1,4 +1,4 @@
-"""What the engine's blocks do to numbers, bit for bit. Arrays are int64 unless they say otherwise."""
+"""What the engine's blocks do to numbers, bit for bit. Arrays are int64 by default."""
 
 import numpy as np
 

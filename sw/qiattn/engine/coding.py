@@ -20,7 +20,7 @@ _KEY_HEADROOM = 1.5
 
 def value_top(largest: np.ndarray) -> np.ndarray:
     """The exponent that covers values up to this magnitude."""
-    return _scale_for(largest / _LARGEST_BYTE) >> SCALE_MANTISSA_BITS
+    return np.asarray(_scale_for(largest / _LARGEST_BYTE) >> SCALE_MANTISSA_BITS)
 
 
 def key_top(largest: np.ndarray) -> np.ndarray:
@@ -58,8 +58,8 @@ def coded_page(keys: np.ndarray, values: np.ndarray, layout: Layout) -> np.ndarr
     # A beat holds one channel's codes for the whole page, four to a byte.
     codes = key_rows[..., : layout.width].view(np.uint8) // CELL_UNITS
     packed = np.bitwise_or.reduce([codes[..., at::4, :] << 2 * at for at in range(4)])
-    parts = key_rows, steps.astype(np.uint8), origin, packed.swapaxes(-1, -2)
-    parts += (rows(values.mean(-2, dtype=np.float64)),)
+    mean = rows(values.mean(-2, dtype=np.float64))
+    parts = key_rows, steps.astype(np.uint8), origin, packed.swapaxes(-1, -2), mean
     return np.concatenate([part.reshape(*steps.shape[:-1], -1).view(np.int8) for part in parts], -1)
 
 
@@ -102,4 +102,4 @@ def _with_scale(numbers: np.ndarray, parts: int) -> np.ndarray:
     bits, most = scale >> _SCALE_BITS & 1, _LARGEST_BYTE * parts // 2
     pairs = np.clip(np.rint((exact[..., : len(_SCALE_BITS)] - bits) / 2), -most, most)
     whole[..., : len(_SCALE_BITS)] = 2 * pairs + bits
-    return whole
+    return np.asarray(whole)

@@ -22,7 +22,7 @@ _CODES = ((np.arange(256)[:, None] >> 2 * np.arange(4)) + 2 & 3).astype(np.float
 
 
 class Outcome(NamedTuple):
-    """Binary16 patterns and a result's fields for each query head, and which tokens were fetched."""
+    """Each query head's binary16 patterns and result, and which tokens were fetched."""
 
     channels: np.ndarray
     results: list[dict[str, int]]

@@ -67,7 +67,7 @@ class Scores(wiring.Component):
         is_wide = register(m, line[0].p.kind.matches(Kind.SURE_KEY, Kind.ORIGIN))
         bias = register(m, Array(self.biases)[line[0].p.round])
         m.d.sync += logit.eq(dot + register(m, Mux(is_wide, bias, base)))
-        # A logit, or the base that a page's offsets are added to. It stays until they all have been.
+        # A logit, or a page's base, which stays until all of its offsets have been added to it.
         held = register(
             m,
             saturate(logit, f.LOGIT_BITS),
