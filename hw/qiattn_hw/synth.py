@@ -86,7 +86,7 @@ def estimate(top: str, verilog: str, folder: Path) -> Estimate:
     timing = (folder / "timing.log").read_text()
     if hidden := hidden_paths(netlist, timing):
         raise QiattnError(f"the timing analysis cannot see the paths through {', '.join(hidden)}")
-    used: Counter[str] = Counter()
+    used: Counter[str] = Counter(dict.fromkeys(CHIPS["xc7z020"], 0))
     for cell in netlist["cells"].values():
         if cell["type"] not in _COSTS:
             raise QiattnError(f"the cost of a {cell['type']} cell is not known")

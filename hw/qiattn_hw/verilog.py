@@ -15,6 +15,8 @@ TOP = "qiattn_core"
 # Amaranth clears every RAM, a line for each word. No result depends on that, and without it the
 # file is a fraction of the size and compiles much faster.
 _CLEARED_RAM = re.compile(r"  initial begin\n(?:    \S+ ?\[\d+\] = \d+'h0+;\n)+  end\n")
+# Amaranth names an array's element ``\data[3]``. Yosys can mistake that for a bit of ``data``.
+_ESCAPED_NAME, _NO_BRACKETS = re.compile(r"\\\S+"), str.maketrans("[", ".", "]")
 
 
 def ports(core: Any) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -74,4 +76,5 @@ def convert(top: str, design: Any, inputs: dict[str, Any], outputs: dict[str, An
         pins.append(pin := Signal(len(Value.cast(value)), name=name))
         m.d.comb += value.eq(pin) if name in inputs else pin.eq(value)
     # Source locations would put the generating machine's paths into the file.
-    return _CLEARED_RAM.sub("", verilog.convert(m, name=top, ports=pins, emit_src=False))
+    text = _CLEARED_RAM.sub("", verilog.convert(m, name=top, ports=pins, emit_src=False))
+    return _ESCAPED_NAME.sub(lambda name: name[0].translate(_NO_BRACKETS), text)

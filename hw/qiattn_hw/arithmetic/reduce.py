@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from amaranth import Module, Mux, Shape, Signal
+from amaranth import Cat, Module, Mux, Shape, Signal
 
 from qiattn_hw.flow.pipeline import delay_flag, register
 
@@ -22,10 +22,20 @@ def tree(m: Module, values: Sequence[Any], combine: Callable[[Any, Any], Any]) -
     return values[0]
 
 
+def add_choice(value: Any, choice: Any) -> Any:
+    """``value + choice``, where ``choice`` is a multiplexer that should cost no LUTs of its own.
+
+    Only one operand's logic can share the adder's LUTs. Synthesis may swap the operands of a sum,
+    but not those of a difference, so this is written as ``value - ~choice - 1``.
+    """
+    complement = -1 ^ choice
+    return (value.shift_left(1) - Cat(1, complement).as_signed()).shift_right(1)
+
+
 def accumulate(m: Module, value: Any, *, first: Any, width: int) -> Any:
     """The sum since ``first``, a cycle later. Sums may touch, but none may have a gap in it."""
     total = Signal(Shape(width, value.shape().signed), reset_less=True, src_loc_at=1)
-    m.d.sync += total.eq(value + Mux(first, 0, total))
+    m.d.sync += total.eq(add_choice(value, Mux(first, 0, total)))
     return total
 
 

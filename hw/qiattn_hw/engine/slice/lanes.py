@@ -13,7 +13,7 @@ from qiattn.fixed.lanes import SQUARE_BIAS
 from qiattn.formats import BLEND_BITS, FLOOR_FRAC, PROB_FRAC, SQUARE_FRAC
 from qiattn_hw.arithmetic.multiply import SQUARE_LATENCY, square_add
 from qiattn_hw.arithmetic.octaves import AMPLITUDE_LATENCY, amplitude
-from qiattn_hw.arithmetic.reduce import accumulate, reduce_rows, tree, tree_latency
+from qiattn_hw.arithmetic.reduce import accumulate, add_choice, reduce_rows, tree, tree_latency
 from qiattn_hw.engine import layouts
 from qiattn_hw.engine.layouts import LANES, ROUNDS, Pass, is_pass
 from qiattn_hw.engine.slice.log_sum import LEVEL, RUN_SUM_BITS, LogSum
@@ -75,25 +75,24 @@ class Lanes(wiring.Component):
         m.d.comb += [log_sum.scores.eq(self.scores), log_sum.doubt.eq(self.doubt)]
 
         bound, wild = self._bound(m, line, log_sum), delay(m, self.doubt.wild, _GAP)
-        early, late = (self._coefficients(m, line[at]) for at in (_AMPLITUDE - 2, _SQUARE - 3))
+        early, late = (self._coefficients(m, line[at]) for at in (_AMPLITUDE - 1, _SQUARE - 3))
         amplitudes, marked, probs = [], [], []
         for lane, score in enumerate(delay(m, self.scores, LogSum.LOOK_AHEAD)):
             gap, reaches = register(m, log_sum.reference - score), register(m, score >= bound)
             m.d.comb += self.wanted[lane].eq(reaches | wild)
             live = line[_GAP].p.mask[lane]
             amplitudes.append(amplitude(m, gap, live & ~wild))
-            kind = register(m, reaches & live)
-            marked.append(register(m, kind))
+            marked.append(delay(m, reaches & live, AMPLITUDE_LATENCY))
 
-            shift = register(m, Mux(kind, early[1].shift, early[0].shift))
-            blend = register(m, (amplitudes[-1] + shift)[:BLEND_BITS].as_signed())
+            shift = Mux(marked[-1], early[1].shift, early[0].shift)
+            blend = register(m, add_choice(amplitudes[-1], shift)[:BLEND_BITS].as_signed())
             kind = delay(m, marked[-1], _SQUARE - _AMPLITUDE - 2)
             floor = register(m, Mux(kind, late[1].floor, late[0].floor))
             square = square_add(m, blend, Cat(C(SQUARE_BIAS, SQUARE_FRAC - FLOOR_FRAC), floor))
             prob = square[SQUARE_FRAC - PROB_FRAC : SQUARE_FRAC + 1]
             probs.append(register(m, prob, keep_if=line[_SQUARE].p.mask[lane]))
 
-        group_sum, first = tree(m, probs, operator.add), line[_RUN_SUM - 1].p.first
+        group_sum, first = tree(m, probs, operator.add), delay_flag(m, line[_RUN_SUM - 2].p.first)
         run_sum = accumulate(m, group_sum, first=first, width=RUN_SUM_BITS)
         done, cut = line[_RUN_SUM], PROB_FRAC - f.WEIGHT_FRAC
         m.d.comb += [

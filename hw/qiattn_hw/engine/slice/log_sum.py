@@ -13,7 +13,7 @@ from qiattn_hw.arithmetic.octaves import LOG_LATENCY, log2
 from qiattn_hw.arithmetic.reduce import tree, tree_latency
 from qiattn_hw.engine import layouts
 from qiattn_hw.engine.layouts import GROUPS, LANES, ROUNDS, Pass, is_pass
-from qiattn_hw.flow.pipeline import delay, flow, register
+from qiattn_hw.flow.pipeline import delay, delay_flag, flow, register
 from qiattn_hw.flow.timeline import Timeline
 
 #: A score less a distrust, or plus a logarithm.
@@ -93,7 +93,8 @@ class LogSum(wiring.Component):
         so_far = register(m, so_far >> delay(m, shift, self.sum_delay - _REFERENCE - 2))
         # A weight has fewer bits than a probability, and the total must be that of the weights.
         now, cut = line[self.sum_delay].p, PROB_FRAC - f.WEIGHT_FRAC
-        added = Cat(Mux(now.purpose == Pass.WEIGH, 0, self.run_sum[:cut]), self.run_sum[cut:])
+        is_weight = delay_flag(m, is_pass(line[self.sum_delay - 1], Pass.WEIGH))
+        added = Cat(Mux(is_weight, 0, self.run_sum[:cut]), self.run_sum[cut:])
         total = Signal(f.TOTAL_BITS)
         m.d.comb += total.eq(so_far + added)
         with m.If(ends(self.sum_delay, *_SUMMING, Pass.WEIGH)):

@@ -8,7 +8,7 @@ from amaranth.lib.wiring import In, Out
 from qiattn.engine import formats as f
 from qiattn.search import PAGE
 from qiattn_hw.arithmetic.octaves import LOG_LATENCY, log2, look_up, saturate
-from qiattn_hw.arithmetic.reduce import accumulate
+from qiattn_hw.arithmetic.reduce import accumulate, add_choice
 from qiattn_hw.engine import layouts
 from qiattn_hw.engine.layouts import GROUPS, LANES, Kind, ends_run, is_kind
 from qiattn_hw.flow.pipeline import delay_flag, flow, register
@@ -57,7 +57,7 @@ class Screen(wiring.Component):
             # A code is signed: 0, 1, -2 or -1. Only a wild page's sum can overflow.
             term = Mux(code[1], Mux(code[0], minus, minus << 1), Mux(code[0], plus, 0))
             so_far = Signal(signed(f.LOGIT_BITS), reset_less=True)
-            total = (so_far + term)[: f.LOGIT_BITS]
+            total = add_choice(so_far, term)[: f.LOGIT_BITS]
             m.d.sync += so_far.eq(Mux(goes_on, total, 0))
             finished.append(register(m, total, enable=ends))
 
@@ -69,7 +69,9 @@ class Screen(wiring.Component):
             )
 
         square = register(m, (plus * plus)[: 2 * f.SLOPE_BITS - 1])
-        squares = accumulate(m, square, first=line[4].p.first, width=len(square) + 7)
+        # With a reset, this cannot become a shift-register LUT, which is slow to fan out.
+        first = delay_flag(m, line[3].p.first)
+        squares = accumulate(m, square, first=first, width=len(square) + 7)
         index = log2(m, squares)[f.DOUBT_DROP :]
         m.d.sync += [
             self.doubt.doubt.eq(look_up(m, f.DOUBTS, index[:8])),

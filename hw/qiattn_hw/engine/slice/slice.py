@@ -11,7 +11,7 @@ from qiattn_hw.engine.slice.lanes import Lanes
 from qiattn_hw.engine.slice.products import Products
 from qiattn_hw.engine.slice.scores import Scores
 from qiattn_hw.engine.slice.screen import Screen
-from qiattn_hw.flow.pipeline import flow, register
+from qiattn_hw.flow.pipeline import delay_flag, flow, register
 from qiattn_hw.flow.timeline import Moment, Timeline, drive
 from qiattn_hw.layouts import COEFFICIENTS, STEPS_BITS
 
@@ -74,7 +74,9 @@ class Slice(wiring.Component):
         drive(m, products.queries, Moment(is_own, self.queries.p))
         connect(m, flipped(self.operations), products.operations)
         connect(m, lanes.weights, products.weights)
-        summed = Timeline(m, self.operations)[Products.LATENCY]
+        # Clearing the last stage keeps it out of a shift-register LUT, which is slow to fan out.
+        valid, operation = Timeline(m, self.operations)[Products.LATENCY - 1]
+        summed = Moment(delay_flag(m, valid), register(m, operation, keep_if=valid))
         for block in (screen, scores):
             drive(m, block.operations, summed)
             m.d.comb += block.beat_sum.eq(products.beat_sum)
