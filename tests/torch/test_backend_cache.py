@@ -216,6 +216,28 @@ def test_a_later_turn_leaves_the_earlier_pages_bits_alone(backend):
     assert_close(list(cache.layers[1].pages.tensors(0, 128)), before, atol=0, rtol=0)
 
 
+@pytest.mark.slow
+def test_the_gateware_gives_the_fixed_point_models_logits_exactly():
+    mask = (torch.arange(400) >= torch.tensor([[70], [0]])).long()
+
+    def run(name):
+        with open_backend(name) as backend:
+            model = build()
+            enable(model, backend=backend, search=Search(100))
+            # The second sequence fills a page in the first turn's steps, and the first in the next.
+            cache = begun(model, 191, mask)
+            first = decoded(model, cache, 191, 194, mask)
+            turn = fed(model, cache, 194, 260, mask)
+            logits = torch.cat([first, turn, decoded(model, cache, 260, 264, mask)], 1)
+            disable(model)
+            return logits, backend.counters()
+
+    (found, counters), (expected, _) = run("rtl"), run("model")
+    assert torch.equal(found, expected)
+    assert 0 < counters.tokens_fetched < counters.tokens_searched
+    assert counters.cycles > counters.errors == 0
+
+
 def test_growing_changes_no_bit(backend, monkeypatch):
     model, _ = models(backend)
     expected = decoded(model, begun(model, 100), 100, 131)
