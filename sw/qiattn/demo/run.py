@@ -34,7 +34,7 @@ class Stage:
 
 @attrs.frozen(kw_only=True)
 class Report:
-    """All that the demo prints."""
+    """All that the demo's first part prints."""
 
     model: str
     tokens: int
@@ -52,10 +52,9 @@ class Report:
 
 
 def run_demo(
-    name: str, core: Backend, golden: Backend, *, picture: Path, new_tokens: int
+    language_model: LanguageModel, core: Backend, golden: Backend, *, picture: Path, new_tokens: int
 ) -> Report:
     """Score and continue the text with attention on ``core``, comparing it with ``golden``."""
-    language_model = LanguageModel(name)
     ids = language_model.encode(STORY, room=new_tokens)
     tokens, sizes = ids.shape[1], language_model.model.config
     rows_per_token = sizes.num_hidden_layers * sizes.num_attention_heads
@@ -90,10 +89,10 @@ def run_demo(
     default_perplexity, default = run("default setting", Config(), tokens, score, head.observe)
     paper_perplexity, paper = run("paper's setting", Config.paper(), tokens, score)
     continuation, generation = run("continuation   ", Config(), tokens + new_tokens - 1, write)
-    head.save(picture, name)
+    head.save(picture, language_model.name)
     stages = (default, paper, generation)
     return Report(
-        model=name,
+        model=language_model.name,
         tokens=tokens,
         text_ending=STORY.rpartition(". ")[2],
         continuation=continuation,
