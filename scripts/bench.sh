@@ -1,7 +1,7 @@
 #!/bin/sh
 # Usage: bench.sh FOLDER [TEXT], from the checkout. Makes the figures of docs/paper.md, and checks
-# the speed targets. Every step runs, and then it fails if any did. The search is timed only on a
-# TEXT, because what it fetches from a repeated story is not typical.
+# the speed targets. Every step runs, and then it fails if any did. The search and the engine are
+# timed only on a TEXT, because what they fetch from a repeated story is not typical.
 set -u
 runs=$1/runs
 model=distilbert/distilgpt2
@@ -36,6 +36,7 @@ if [ -n "${2:-}" ]; then
     step qiattn bench HuggingFaceTB/SmolLM2-135M --workload long-8k --search --text "$2" \
         --warm-up 1 -o "$runs/search"
     step python benchmarks/search.py "$2"
+    step python benchmarks/engine.py "$2"
     step qiattn sweep level --text "$2" --set level=1,4 -o "$runs/level"
 fi
 step qiattn sweep needle --search --set context=4000 --set retrieval=false --set difficulty=easy \
