@@ -1,6 +1,6 @@
 # Every target does its own set-up. `make help` lists them.
 
-PYTHON ?= python3
+# PYTHON=/path/to/python3 makes .venv from that one, in place of the one in .python-version.
 VENV := $(CURDIR)/.venv
 TOOLS := $(CURDIR)/.tools
 
@@ -15,17 +15,14 @@ need = @$(RUN) sh -c 'command -v $(1)' >/dev/null || { echo "$(1) is needed: $(2
 VERILATOR := 'verilator>=5.036'
 YOSYS := 'yosys>=0.60'
 
-# What comes from Debian. Its Python packages are of no use to a Python that PYTHON= names.
-for_python3 = $(if $(filter python3,$(PYTHON)),$(1))
-VENV_PACKAGES := $(call for_python3,python3-venv)
-SIMULATOR_PACKAGES := $(VENV_PACKAGES) g++ perl
-COCOTB_PACKAGES := $(SIMULATOR_PACKAGES) $(call for_python3,libpython3-dev)
-TEST_PACKAGES := $(COCOTB_PACKAGES) gcc procps tcl \
+# What comes from Debian.
+SIMULATOR_PACKAGES := g++ perl
+TEST_PACKAGES := $(SIMULATOR_PACKAGES) gcc procps tcl \
 	gcc-arm-none-eabi libnewlib-arm-none-eabi qemu-system-arm
 
 .DEFAULT_GOAL := help
 .PHONY: help setup demo test quick sim synth formal soak bitstream rtos hls bench lint
-.PHONY: verilator tools cocotb-tools test-tools vivado
+.PHONY: verilator tools test-tools vivado
 # Each step of a set-up needs those before it.
 .NOTPARALLEL:
 
@@ -34,7 +31,7 @@ help: ## List these targets
 
 setup: tools .venv/.installed ## Create .venv; fetch Verilator and Yosys unless PATH has recent ones
 
-demo: verilator .venv/.demo-installed ## Run a pretrained language model through the simulated core
+demo: verilator .venv/.demo-installed ## Run a pretrained language model through the simulated core and engine
 	@$(RUN) qiattn demo
 
 test: test-tools setup .board/.installed ## Run every test, the cocotb testbenches included
@@ -43,16 +40,16 @@ test: test-tools setup .board/.installed ## Run every test, the cocotb testbench
 quick: setup ## Run the tests that are not slow, in under two minutes
 	$(RUN) pytest tests -m "not slow" $(ARGS)
 
-sim: cocotb-tools setup ## Run the cocotb testbenches; WAVES=1 writes traces
+sim: setup ## Run the cocotb testbenches; WAVES=1 writes traces
 	$(RUN) pytest sim/tb $(ARGS)
 
-synth: setup ## Estimate area and logic delay for each lane count, with Yosys
+synth: setup ## Estimate the area and logic delay of each core and of the engine, with Yosys
 	@$(RUN) python -m qiattn_hw.synth $(ARGS)
 
-formal: setup ## Prove the handshakes, and that no queue overflows
+formal: setup ## Prove the handshakes, the engine's window, and that no queue overflows
 	@$(RUN) python -m qiattn_hw.formal $(ARGS)
 
-soak: setup ## Compare the RTL with the model on a billion random logits
+soak: setup ## Compare the core and the engine with their models, on random tiles
 	@$(RUN) python -m qiattn_sim.soak $(ARGS)
 
 bitstream: vivado .venv/.installed ## Build the overlay with Vivado; BOARD=pynq-z2 or pynq-z1, MHZ=150
@@ -65,7 +62,7 @@ rtos: .venv/.installed ## Cross-compile the firmware; KERNEL_INCLUDE=your kernel
 hls: .venv/.installed ## Synthesise the C kernel with Vitis HLS
 	@$(RUN) $(MAKE) --no-print-directory -C hw/hls
 
-bench: setup ## Produce the headline figures and a report, in 20 minutes; TEXT=a book adds 15 for the search
+bench: setup ## Produce the headline figures and a report, in 20 minutes; TEXT=a book adds the search and the engine
 	@.venv/bin/pip install --quiet --constraint constraints.txt pennylane
 	@$(RUN) scripts/bench.sh "build/bench-$$(date +%Y%m%d-%H%M%S)" $(if $(TEXT),"$(TEXT)")
 
@@ -83,9 +80,6 @@ verilator:
 tools: verilator
 	@scripts/setup-tools.sh "$(TOOLS)" $(YOSYS)
 
-cocotb-tools:
-	@scripts/setup-system.sh $(COCOTB_PACKAGES)
-
 test-tools:
 	@scripts/setup-system.sh $(TEST_PACKAGES)
 
@@ -93,14 +87,12 @@ vivado:
 	$(call need,vivado,install Vivado 2022.1 or 2024.1 and source its settings64.sh)
 
 .venv/.demo-installed: pyproject.toml constraints.txt
-	@scripts/setup-system.sh $(VENV_PACKAGES)
-	@scripts/setup-venv.sh "$(PYTHON)" "$(VENV)" demo
+	@scripts/setup-venv.sh "$(VENV)" demo "$(PYTHON)"
 	@touch $@
 
 # The dev extra includes the demo's.
 .venv/.installed: pyproject.toml constraints.txt
-	@scripts/setup-system.sh $(VENV_PACKAGES)
-	@scripts/setup-venv.sh "$(PYTHON)" "$(VENV)" dev
+	@scripts/setup-venv.sh "$(VENV)" dev "$(PYTHON)"
 	@touch $@ .venv/.demo-installed
 
 # An environment like the board's, for the driver's tests.

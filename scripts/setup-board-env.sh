@@ -4,22 +4,7 @@
 set -eu
 prefix=$1
 
-fail() {
-    echo "$1" >&2
-    exit 1
-}
-
-if [ ! -x "$prefix/bin/pip" ]; then
-    # PYENV_VERSION wakes pyenv's shim, and means nothing to any other Python.
-    if PYENV_VERSION=3.10 python3.10 -c 'import ensurepip, venv' 2>/dev/null; then
-        PYENV_VERSION=3.10 python3.10 -m venv "$prefix"
-    else
-        conda=$(command -v micromamba || command -v mamba || command -v conda) ||
-            fail "Install Python 3.10 with its venv module, or micromamba, mamba or conda"
-        "$conda" create --yes --quiet --prefix "$prefix" --override-channels -c conda-forge \
-            python=3.10 pip
-    fi
-fi
+scripts/setup-python.sh 3.10 "$prefix"
 echo "Installing qiattn and pynq into $prefix"
 # pynq needs pkg_resources, and a pycparser that still has its PLY parser. The same Amaranth as
 # .venv's lets the two environments share one compiled simulator.

@@ -15,13 +15,9 @@ has() {
     gcc-arm-none-eabi) command -v arm-none-eabi-gcc ;;
     # The compiler prints a path if it finds the library, and the bare name if not.
     libnewlib-arm-none-eabi) [ -f "$(arm-none-eabi-gcc -print-file-name=libc.a)" ] ;;
-    # cocotb loads Python as a library, which Debian's python3 comes without.
-    libpython3-dev) python3 -c 'import glob, sys, sysconfig
-sys.exit(not glob.glob("{LIBDIR}/libpython{VERSION}*".format(**sysconfig.get_config_vars())))' ;;
     # Verilator starts from a Perl script. Debian's base system has Perl, but not this module.
     perl) perl -MPod::Usage -e 1 ;;
     procps) command -v ps ;;
-    python3-venv) python3 -c 'import ensurepip, venv' ;;
     tcl) command -v tclsh ;;
     *) command -v "$1" ;;
     esac >/dev/null 2>&1

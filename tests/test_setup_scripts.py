@@ -9,14 +9,14 @@ import pytest
 ROOT = Path(__file__).parents[1]
 TOOLS = ["setup-tools.sh", "prefix", "verilator>=5.036", "yosys>=0.60"]
 SYSTEM = ["setup-system.sh", "g++", "tcl", "qemu-system-arm"]
-VENV = ["setup-venv.sh", "python3", "prefix", "dev"]
+PYTHON = ["setup-python.sh", "3.14", "prefix"]
 
 RECENT = {"verilator": "echo Verilator 5.036 2025-04-27", "yosys": "echo Yosys 0.100+1"}
 OLD_VERILATOR = {**RECENT, "verilator": "echo Verilator 5.006 2023-01-22"}
 AS_ROOT, AS_USER = {"id": "echo 0"}, {"id": "echo 1000"}
 SUDO = {"sudo": 'echo sudo; "$@"'}
 APT = {"apt-get": 'echo "$@"; case "$*" in *install*) ln -s id tclsh; ln -s id c++;; esac'}
-NO_VENV_MODULE = {"python3": 'case "$2" in *venv*) exit 1;; esac'}
+NO_VENV_MODULE = {"python3.14": 'case "$2" in *venv*) exit 1;; esac'}
 
 
 def make_up(folder, programs):
@@ -51,6 +51,23 @@ def test_only_a_tool_that_is_too_old_is_fetched_and_preferred(run, tmp_path):
     assert [link.name for link in (tmp_path / "prefix/chosen").iterdir()] == ["verilator"]
 
 
+@pytest.mark.parametrize(
+    ("named", "on_path", "used"),
+    [
+        ([], ["python3.14"], "python3.14"),
+        (["mine"], ["python3.14", "mine"], "mine"),
+        ([], [], "python"),
+    ],
+)
+def test_conda_gives_a_python_only_if_path_has_none(run, tmp_path, named, on_path, used):
+    says_its_name = '[ "$1" = -c ] || echo "${0##*/}" "$@"'
+    (from_conda := tmp_path / "prefix/base/bin").mkdir(parents=True)
+    make_up(from_conda, {"python": says_its_name})
+    result = run([*PYTHON, *named], dict.fromkeys([*on_path, "mamba"], says_its_name))
+    assert result.stdout.endswith(f"{used} -m venv prefix\n")
+    assert ("-c conda-forge python=3.14" in result.stdout) == (not on_path)
+
+
 def test_a_machine_that_lacks_nothing_needs_no_apt(run):
     result = run(SYSTEM, dict.fromkeys(["c++", "tclsh", "qemu-system-arm"], ""))
     assert (result.returncode, result.stdout) == (0, "")
@@ -68,8 +85,6 @@ def test_only_missing_packages_are_installed(run, user, uses_sudo):
     ("package", "programs"),
     [
         ("perl", {"perl": "exit 2"}),
-        ("python3-venv", NO_VENV_MODULE),
-        ("libpython3-dev", {"python3": "exit 1"}),
         ("libnewlib-arm-none-eabi", {"arm-none-eabi-gcc": "echo libc.a"}),
     ],
 )
@@ -85,8 +100,8 @@ def test_a_program_without_its_library_is_not_enough(run, package, programs):
         (SYSTEM, {**AS_USER, **APT, "sudo": "exit 1"}, "Run as root"),
         (SYSTEM, {**AS_ROOT, **APT}, "installed, but cannot be used: qemu-system-arm"),
         (TOOLS, OLD_VERILATOR, "Install micromamba, mamba or conda"),
-        (VENV, {}, "Install Python 3.11"),
-        (VENV, NO_VENV_MODULE, "Install the venv module for python3"),
+        (PYTHON, NO_VENV_MODULE, "Install Python 3.14 with its venv module and libpython, or"),
+        ([*PYTHON, "python3.14"], NO_VENV_MODULE, "Install python3.14 with its venv module"),
     ],
 )
 def test_what_cannot_be_installed_is_one_line(run, command, programs, advice):
@@ -109,8 +124,7 @@ def test_the_demo_installs_its_share_and_the_tests_add_the_rest(run, tmp_path):
         assert result.returncode == 0, result.stderr
         return {word.partition(">=")[0] for word in result.stdout.split() if "/" not in word}
 
-    for_demo = {"python3-venv", "g++", "perl", "verilator", "python3", "demo"}
+    for_demo = {"g++", "perl", "verilator", "demo"}
     assert installed_by("demo") == for_demo
-    assert {"dev", "yosys", "libpython3-dev", "qemu-system-arm"} <= installed_by("test")
+    assert {"dev", "yosys", "qemu-system-arm"} <= installed_by("test")
     assert not {"demo", "dev"} & installed_by("demo", "test")
-    assert not {"python3-venv", "libpython3-dev"} & installed_by("test", "PYTHON=another")

@@ -44,8 +44,8 @@ def needing(extra: str | None, user: str) -> Iterator[None]:
         wanted = f"qiattn[{','.join(sorted(extras))}]"
         # This Python's own pip finds qiattn installed, from wherever, and adds only the extras.
         remedy = f'run {shlex.quote(sys.executable)} -m pip install "{wanted}"'
-        if sys.version_info < (3, 11) and extras - _EXTRAS_FOR_PYTHON_3_10:
-            remedy = f"install {wanted} under Python 3.11 or later"
+        if sys.version_info < (3, 14) and extras - _EXTRAS_FOR_PYTHON_3_10:
+            remedy = f"install {wanted} under Python 3.14 or later"
         missing = MissingExtraError(f"{user} needs {error.name}: {remedy}")
         missing.name, missing.extras = error.name, extras
         raise missing from error

@@ -89,7 +89,7 @@ def test_importing_without_the_extra_names_it(run_with_only, extra):
 
 def test_python_3_10_is_named_where_no_install_would_help():
     result = run(BOARD_PYTHON, "-m", "qiattn", "generate", "model", "prompt")
-    assert "install qiattn[torch] under Python 3.11 or later" in result.stderr
+    assert "install qiattn[torch] under Python 3.14 or later" in result.stderr
 
 
 @pytest.mark.parametrize("arguments", [["absent"], ["--absent"], ["eval"], ["qvit", "train"]])

@@ -26,8 +26,6 @@ def _why_no_triton() -> str | None:
         return "this torch is not a CUDA build"
     if find_spec("triton") is None:
         return "Triton is not installed"
-    if torch.__version__ < "2.10":
-        return "torch before 2.10 comes with too old a Triton"
     has_compiler = any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
     if not has_compiler or not Path(sysconfig.get_path("include"), "Python.h").exists():
         return "Triton needs a C compiler and Python's headers"
