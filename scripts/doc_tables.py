@@ -2,9 +2,12 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from qiattn import registers, tile
 from qiattn.bitfields import Field, Fields
+from qiattn.engine import registers as engine_registers
+from qiattn.engine import tiles as engine_tiles
 from qiattn.rtos import layout
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -26,9 +29,14 @@ def _fields(fields: Fields) -> str:
     return _table(["Bits", "Field", "Meaning"], rows)
 
 
-def _registers() -> str:
+def _faults(causes: dict[Any, str]) -> str:
+    rows = [[f"{fault.value}", f"`{fault.name}`", cause] for fault, cause in causes.items()]
+    return _table(["`fault`", "Name", "Cause"], rows)
+
+
+def _registers(named: dict[str, registers.Register]) -> str:
     rows, described = [], []
-    for name, register in registers.REGISTERS.items():
+    for name, register in named.items():
         rows.append([f"0x{register.offset:02X}", f"`{name}`", register.access, register.doc])
         if register.fields not in described:
             described.append(register.fields)
@@ -52,11 +60,14 @@ TABLES = {
     ),
     "header": _fields(tile.HEADER),
     "status": _fields(tile.STATUS),
-    "faults": _table(
-        ["`fault`", "Name", "Cause"],
-        [[f"{f.value}", f"`{f.name}`", cause] for f, cause in tile.FAULT_CAUSES.items()],
-    ),
-    "registers": _registers(),
+    "faults": _faults(tile.FAULT_CAUSES),
+    "registers": _registers(registers.REGISTERS),
+    "engine_header": _fields(engine_tiles.HEADER),
+    "engine_descriptor": _fields(engine_tiles.DESCRIPTOR),
+    "engine_settings": _fields(engine_tiles.SETTINGS),
+    "engine_result": _fields(engine_tiles.RESULT),
+    "engine_faults": _faults(engine_tiles.FAULT_CAUSES),
+    "engine_registers": _registers(engine_registers.MAP.named()),
 }
 
 

@@ -23,6 +23,7 @@ SLOW_PATHS = (
     "tests/gpu/",
     "tests/hls/",
     "tests/hw/test_bitstream.py",
+    "tests/hw/test_engine.py",
     "tests/hw/test_formal.py",
     "tests/hw/test_latency.py",
     "tests/hw/test_synth.py",

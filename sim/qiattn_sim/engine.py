@@ -2,6 +2,7 @@
 
 import ctypes
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,18 @@ from qiattn_sim.core import Simulated
 MEMORY_BYTES = 1 << 30
 
 
+class Timing(NamedTuple):
+    """How fast the memory is. :mod:`qiattn.engine.latency` explains the three figures."""
+
+    latency: int
+    most_open: int
+    bytes_per_cycle: float
+
+
+#: The timing under which the bounds on cycles hold.
+STATED_TIMING = Timing(latency.MEMORY_LATENCY, latency.MOST_OPEN, latency.BYTES_PER_CYCLE)
+
+
 class _Memory(ctypes.Structure):
     _fields_ = (
         ("bytes", ctypes.c_void_p),
@@ -25,7 +38,7 @@ class _Memory(ctypes.Structure):
 
 
 class SimulatedEngine(Simulated):
-    """One engine, whose window is all of ``memory``. Its timing is :mod:`qiattn.engine.latency`'s.
+    """One engine, whose window is all of ``memory``. It starts with the stated timing.
 
     Args:
         memory: signed bytes, from address 0.
@@ -40,9 +53,13 @@ class SimulatedEngine(Simulated):
             self._glue.sim_memory(ctypes.c_void_p(self._handle)).contents,
         )
         self.ddr.bytes, self.ddr.size = memory.ctypes.data, len(memory)
-        self.ddr.latency, self.ddr.most_open = latency.MEMORY_LATENCY, latency.MOST_OPEN
-        self.ddr.millibytes = round(1000 * latency.BYTES_PER_CYCLE)
+        self.set_timing(STATED_TIMING)
         self.write(registers.WINDOW_STOP.offset, len(memory))
+
+    def set_timing(self, timing: Timing) -> None:
+        """Make the memory slower or faster. :meth:`answer` waits only as long as the bound."""
+        self.ddr.latency, self.ddr.most_open = timing.latency, timing.most_open
+        self.ddr.millibytes = round(1000 * timing.bytes_per_cycle)
 
     def answer(self, request: np.ndarray) -> np.ndarray:
         """The reply to a valid request."""

@@ -1,4 +1,4 @@
-"""The one bench: the core between cocotbext-axi's models, and what it ought to answer."""
+"""A design between cocotbext-axi's models, and what the core ought to answer."""
 
 import logging
 import random
@@ -30,13 +30,30 @@ def pauses(chance):
         yield random.random() < chance
 
 
-class Bench:
+def with_fields(request, fields, at=0, **changes):
+    """A copy of a request, with other values in the header or descriptor at word ``at``."""
+    bits = int.from_bytes(request[at:].tobytes(), "little")
+    ones = {name: (1 << fields[name].width) - 1 for name in changes}
+    bits = bits & ~fields.encode(**ones) | fields.encode(**changes)
+    changed = np.frombuffer(bits.to_bytes(request[at:].nbytes, "little"), np.uint16)
+    return np.concatenate([request[:at], changed])
+
+
+class Ports:
+    """The streams and the registers, which the core and the engine both have."""
+
+    named_registers, counter_registers = registers.REGISTERS, registers.COUNTERS
+
     def __init__(self, dut):
         self.dut = dut
         self.lanes = len(dut.s_axis_tdata) // 16
         self.rng = np.random.default_rng(random.getrandbits(32))
         logging.getLogger(f"cocotb.{dut._name}").setLevel(logging.ERROR)
-        clocking = {"clock": dut.aclk, "reset": dut.aresetn, "reset_active_level": False}
+        self.clocking = clocking = {
+            "clock": dut.aclk,
+            "reset": dut.aresetn,
+            "reset_active_level": False,
+        }
         self.source = AxiStreamSource(AxiStreamBus.from_prefix(dut, "s_axis"), **clocking)
         self.sink = AxiStreamSink(AxiStreamBus.from_prefix(dut, "m_axis"), **clocking)
         self.lite = AxiLiteMaster(AxiLiteBus.from_prefix(dut, "s_axi"), **clocking)
@@ -59,23 +76,6 @@ class Bench:
 
     async def wait(self, cycles):
         await ClockCycles(self.dut.aclk, cycles)
-
-    def tile(self, lengths, config=None, rows=None):
-        """A request with noise in all its padding, and the reply that the model gives."""
-        lengths, lanes = np.array(lengths), self.lanes
-        rows = random_rows(self.rng, lengths) if rows is None else rows
-        settings = quantise(config or random_config(self.rng))
-        probs, steps = fixed.run(rows, settings)
-        request = [tile.pack(rows, lengths, settings, lanes)[: tile.HEADER_WORDS]]
-        reply = []
-        for row, prob, n, step in zip(rows, probs, lengths, steps, strict=True):
-            noise = self.rng.integers(0, 1 << 16, lanes - 1 + -n % lanes)
-            request += [[n], noise[: lanes - 1], row[:n].view(np.uint16), noise[lanes - 1 :]]
-            status = tile.STATUS.encode(
-                steps=abs(step), reverse=settings.reverse, bad_logit=not (row < np.inf).all()
-            )
-            reply += [prob[:n].view(np.uint16), [0] * (-n % lanes), [status], [0] * (lanes - 1)]
-        return Tile(*(np.concatenate(parts).astype(np.uint16) for parts in (request, reply)))
 
     def send(self, words):
         self.source.send_nowait(words.tobytes())
@@ -115,7 +115,29 @@ class Bench:
         await self.lite.write_dword(register.offset, register.fields.encode(**fields))
 
     async def counters(self):
-        return {n: await self.lite.read_qword(r.offset) for n, r in registers.COUNTERS.items()}
+        return {n: await self.lite.read_qword(r.offset) for n, r in self.counter_registers.items()}
 
     async def events(self):
-        return {name for name, is_set in (await self.read(registers.EVENTS)).items() if is_set}
+        events = await self.read(self.named_registers["EVENTS"])
+        return {name for name, is_set in events.items() if is_set}
+
+
+class Bench(Ports):
+    """The core."""
+
+    def tile(self, lengths, config=None, rows=None):
+        """A request with noise in all its padding, and the reply that the model gives."""
+        lengths, lanes = np.array(lengths), self.lanes
+        rows = random_rows(self.rng, lengths) if rows is None else rows
+        settings = quantise(config or random_config(self.rng))
+        probs, steps = fixed.run(rows, settings)
+        request = [tile.pack(rows, lengths, settings, lanes)[: tile.HEADER_WORDS]]
+        reply = []
+        for row, prob, n, step in zip(rows, probs, lengths, steps, strict=True):
+            noise = self.rng.integers(0, 1 << 16, lanes - 1 + -n % lanes)
+            request += [[n], noise[: lanes - 1], row[:n].view(np.uint16), noise[lanes - 1 :]]
+            status = tile.STATUS.encode(
+                steps=abs(step), reverse=settings.reverse, bad_logit=not (row < np.inf).all()
+            )
+            reply += [prob[:n].view(np.uint16), [0] * (-n % lanes), [status], [0] * (lanes - 1)]
+        return Tile(*(np.concatenate(parts).astype(np.uint16) for parts in (request, reply)))

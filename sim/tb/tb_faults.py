@@ -2,7 +2,7 @@
 
 import cocotb
 import numpy as np
-from bench import TIMEOUT, Bench
+from bench import TIMEOUT, Bench, with_fields
 
 from qiattn import Config, registers, tile
 from qiattn.geometry import LONGEST_ROW
@@ -21,12 +21,6 @@ async def expect_fault(bench, request, fault, whole_words=()):
     np.testing.assert_array_equal(reply[: len(whole_words)], whole_words)
     await bench.expect(following)
     assert await bench.events() == {"done", fault.name.lower()}
-
-
-def with_header(request, **changes):
-    fields = tile.HEADER.decode(int.from_bytes(request[:HEADER_WORDS].tobytes(), "little"))
-    header = tile.HEADER.encode(**fields | changes).to_bytes(2 * HEADER_WORDS, "little")
-    return np.concatenate([np.frombuffer(header, np.uint16), request[HEADER_WORDS:]])
 
 
 def first_row_words(bench):
@@ -77,7 +71,7 @@ async def bad_headers(dut):
     bench = await Bench.start(dut, gaps=0.2, backpressure=0.2)
     wrong = {"magic": 0x3C00, "version": 2, "kind": 2, "rows": 0, "lanes": 3, "rule": 3}
     for name, value in wrong.items():
-        request = with_header(bench.tile(LENGTHS).request, **{name: value})
+        request = with_fields(bench.tile(LENGTHS).request, tile.HEADER, **{name: value})
         await expect_fault(bench, request, Fault.BAD_HEADER)
 
 

@@ -11,6 +11,8 @@ import pytest
 import qiattn_hw
 from qiattn_hw.formal.plan import PROOFS
 
+MASTERS = "engine/memory/masters.py"
+
 # proof, file, right text, wrong text, the claim that must fall
 BUGS = [
     ("row-credits", "datapath.py", "eq(self.row_end.valid)", "eq(self.probs.valid)", "twice"),
@@ -31,6 +33,18 @@ BUGS = [
     ("control", "bus/control.py", "& ~bus.b.ready", "& 0", "B: VALID stays high"),
     ("share", "flow/pacer.py", "eq(waiting & ~elapsed.any())", "eq(waiting)", "waiting row"),
     ("intake", "bus/intake.py", "packets.valid & self.beat_room", "packets.valid", "with room"),
+    (
+        "engine-window",
+        MASTERS,
+        "address >= self.window.stop",
+        "address > self.window.stop",
+        "window",
+    ),
+    ("engine-window", MASTERS, "block >= self.cache.size", "block > self.cache.size", "the cache"),
+    ("engine-masters", "flow/stage.py", " | sink.valid & ~sink.ready", "", "VALID stays high"),
+    ("engine-masters", MASTERS, "self.clear & ~sending", "self.clear", "W: VALID stays high"),
+    ("engine-idle", MASTERS, "Cat(*busy, is_writing)", "Cat(*busy)", "no burst is open"),
+    ("engine-tiles", "engine/replies.py", "self.memory_idle & (", "(", "tiles: "),
 ]
 
 

@@ -20,6 +20,9 @@ _BLOCK_SHIFT = (BLOCK - 1).bit_length()
 class Engine(wiring.Component):
     """Decode steps that search a cache in memory: see :mod:`qiattn.engine.tiles`.
 
+    Parameters:
+        datapath: its class. The proofs give one that has the ports and no logic.
+
     Members:
         requests, replies: AXI4-Stream.
         control: AXI4-Lite.
@@ -27,7 +30,8 @@ class Engine(wiring.Component):
         irq: a level interrupt, active high.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, datapath: type[Datapath] = Datapath) -> None:
+        self._datapath = datapath
         super().__init__(
             {
                 "requests": In(tile_stream(tiles.LANES)),
@@ -46,7 +50,7 @@ class Engine(wiring.Component):
         m.submodules.intake = ResetInserter(control.commands.discard)(intake)
         m.submodules.masters = masters = Masters()
         m.submodules.replies = replies = Replies(claims_past_room=Datapath.CLAIMS_PAST_ROOM)
-        datapath = Datapath()
+        datapath = self._datapath()
         m.submodules.datapath = ResetInserter(delay_flag(m, replies.stop))(datapath)
 
         connect(m, flipped(self.control), control.bus)
@@ -71,7 +75,8 @@ class Engine(wiring.Component):
             masters.window.start.eq(control.settings.window_start[_BLOCK_SHIFT:]),
             masters.window.stop.eq(control.settings.window_stop[_BLOCK_SHIFT:]),
             masters.clear.eq(replies.stop),
-            intake.may_open.eq(~replies.busy),
+            # A tile that opened as the intake was reset would never end.
+            intake.may_open.eq(~replies.busy & ~commands.discard),
             intake.stop.eq(replies.stop),
             intake.doubt_packet.eq(commands.reset),
             intake.memory_idle.eq(masters.idle),

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from amaranth import Cat, Module, Mux, Signal
+from amaranth import C, Cat, Module, Mux, Signal
 from amaranth.lib import stream, wiring
 from amaranth.lib.data import ArrayLayout, StructLayout
 from amaranth.lib.wiring import In, Out
@@ -56,7 +56,8 @@ class Intake(wiring.Component):
         packets: AXI4-Stream.
         may_open, opened: whether a tile may begin, and that one has.
         stop: the tile is over. Held for some cycles.
-        doubt_packet: a soft reset, after which the rest of the packet may never come.
+        doubt_packet: a soft reset, after which the rest of the packet may never come. The next beat
+            then begins a tile if it looks like a header.
         cache: from the header.
         bursts, write_beats, memory_idle: to and from the masters.
         work: for the datapath.
@@ -92,6 +93,9 @@ class Intake(wiring.Component):
             m.d.sync += held.eq(packets.valid)
         beat = register(m, packets.p.lanes.as_value(), enable=packets.ready)
         tlast = register(m, packets.p.last, enable=packets.ready)
+        # A write's data can be anything, so the magic number alone would be too weak a sign.
+        offered = layouts.HEADER(Cat(packets.p.lanes, C(0, BEAT_BITS)))
+        looks_like_header = register(m, _is_ours(offered), enable=packets.ready)
 
         header = Signal(layouts.HEADER, reset_less=True)
         header_fault = self._decode(m, header)
@@ -101,11 +105,13 @@ class Intake(wiring.Component):
         head, query = Signal.like(step.last_head), Signal(layouts.HEAD)
         # Whether a packet has begun and not ended, and whether that is in doubt.
         in_packet, in_doubt = Signal(), Signal()
+        # The held beat came before a soft reset, so it does not show that the sender still runs.
+        is_stale = Signal()
         is_settings, is_halves = Signal(), Signal()
         last_half = register(m, 2 * step.row_beats - 1)
 
         with m.If(taken):
-            m.d.sync += [in_packet.eq(~tlast), in_doubt.eq(0)]
+            m.d.sync += [in_packet.eq(~tlast), in_doubt.eq(is_stale), is_stale.eq(0)]
         with m.If(self.bursts.ready):
             m.d.sync += self.bursts.valid.eq(0)
         m.d.sync += [pulse.eq(0) for pulse in (self.fault, self.stored, work.start, work.loaded)]
@@ -126,11 +132,13 @@ class Intake(wiring.Component):
 
         with m.FSM():
             with m.State("between tiles"):
-                begins = ~in_packet | in_doubt & (beat[:HALF_BITS] == tile.MAGIC)
+                begins = ~in_packet | in_doubt & looks_like_header
                 m.d.comb += [wanted.eq(~begins | self.may_open), self.opened.eq(taken & begins)]
                 with m.If(self.opened):
                     m.d.sync += header.as_value()[:BEAT_BITS].eq(beat)
                     m.next = "header"
+                    with m.If(is_stale | self.doubt_packet):
+                        fail(Fault.ABORTED)
                     check_end()
             with m.State("header"):
                 m.d.comb += wanted.eq(1)
@@ -209,7 +217,9 @@ class Intake(wiring.Component):
                 check_end(is_final)
         with m.If(self.stop):
             m.d.sync += self.bursts.valid.eq(0)
-        with m.If(self.doubt_packet):
+        with m.If(self.doubt_packet & held & ~wanted):
+            m.d.sync += is_stale.eq(1)
+        with m.Elif(self.doubt_packet):
             m.d.sync += in_doubt.eq(1)
 
         settings = record(m, layouts.HEAD_SETTINGS, head=query, settings=beat)
@@ -238,9 +248,7 @@ class Intake(wiring.Component):
 
         is_step = header.kind == Kind.STEP
         rules = [
-            header.magic == tile.MAGIC,
-            header.version == tile.VERSION,
-            header.lanes == tiles.LANES,
+            _is_ours(header),
             header.kind.matches(*Kind),
             is_step | (header.writes.any() == (header.kind == Kind.STORE)),
             header.width.matches(*f.WIDTHS),
@@ -252,3 +260,9 @@ class Intake(wiring.Component):
         is_valid = register(m, Cat(rules)).all()
         is_full = register(m, header.tokens > header.capacity)
         return register(m, Mux(is_valid, Mux(is_full, Fault.CACHE_FULL, 0), Fault.BAD_HEADER))
+
+
+def _is_ours(header: Any) -> Any:
+    """Whether the fields that are the same in every header are right."""
+    is_known = (header.magic == tile.MAGIC) & (header.version == tile.VERSION)
+    return is_known & (header.lanes == tiles.LANES)

@@ -24,7 +24,7 @@ _BY_NAME = {proof.name: proof for proof in PROOFS}
 @click.option("--timeout", type=click.IntRange(1), default=120, help="Seconds for each solver run.")
 @click.option("--unbounded", is_flag=True, help="Try the bounded proofs without their bounds.")
 def main(names: tuple[str, ...], folder: Path, timeout: int, unbounded: bool) -> None:
-    """Prove the core's handshakes and flow control: every proof, or those named."""
+    """Prove the core's and the engine's handshakes: every proof, or those named."""
     folder.mkdir(parents=True, exist_ok=True)
     passed = []
     for name in names or _BY_NAME:

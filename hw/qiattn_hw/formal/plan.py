@@ -1,4 +1,4 @@
-"""The proofs. Each keeps some blocks of the core, and lets the rest do anything."""
+"""The proofs. Each keeps some blocks of the core or the engine, and lets the rest do anything."""
 
 from itertools import pairwise
 from typing import NamedTuple
@@ -82,7 +82,7 @@ _SPANS = (
 )
 _AMPLITUDES = _buffer("amplitudes", "exponential", "exponential", "normaliser")
 
-PROOFS = (
+CORE_PROOFS = (
     Proof("control", ("control",), ("[BR]: *",), (), ("[BR]: *",)),
     Proof("replies", ("egress",), ("replies: *",), (), ("replies: *",)),
     Proof(
@@ -207,3 +207,32 @@ PROOFS = (
         induction=20,
     ),
 )
+
+_ADDRESSES = ("address: *", "masters.guard: *")
+_IDLE = ("idle: *", "masters: *")
+
+ENGINE_PROOFS = (
+    Proof("engine-control", ("control",), ("[BR]: *", "window: *"), (), ("window: *",)),
+    Proof("engine-replies", ("replies",), ("replies: *",), (), ("replies: *",)),
+    Proof("engine-masters", ("masters",), ("A[RW]*", "W: *"), (), ("A[RW]*", "W: *")),
+    Proof("engine-idle", ("masters",), ("counts: *", *_IDLE), (), ("idle: *",), induction=4),
+    Proof(
+        "engine-tiles",
+        ("intake", "replies"),
+        ("tiles: *", "still: *"),
+        ("idle: *", "window: *"),
+        ("tiles: *",),
+    ),
+    Proof(
+        "engine-window",
+        ("masters",),
+        _ADDRESSES,
+        (*_IDLE, "still: *"),
+        ("address: *",),
+        induction=2,
+    ),
+    Proof("engine-beats", ("intake", "replies"), ("beats: *",), (), ("beats: *",)),
+    Proof("engine-data", ("masters",), ("data: *",), ("beats: *",), (), bound=24),
+)
+
+PROOFS = CORE_PROOFS + ENGINE_PROOFS

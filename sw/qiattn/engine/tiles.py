@@ -52,7 +52,9 @@ HEADER = Fields(
 
 DESCRIPTOR = Fields(
     offset=Field(0, 32, f"from the cache's base: a multiple of {BEAT}, or in a load of {BLOCK}"),
-    beats=Field(32, 20, f"at least 1. A write stays within one aligned block of {BLOCK} bytes"),
+    beats=Field(
+        32, 20, f"a write: 1 to 8, within one block of {BLOCK} bytes. A load: whole blocks"
+    ),
 )
 
 _AS_THE_CORE = {"steps": 0, "reverse": 7, "rule": 8, "relative": 10, "weight": 11, "spread": 28}

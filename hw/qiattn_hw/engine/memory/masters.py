@@ -12,6 +12,7 @@ from qiattn.engine.tiles import Fault
 from qiattn_hw.bus.axi import HP_BITS, HP_READ, HP_WRITE
 from qiattn_hw.engine import layouts
 from qiattn_hw.engine.layouts import BEAT_BITS, BLOCK_ADDRESS_BITS, BLOCK_BEATS
+from qiattn_hw.flow.checks import check
 from qiattn_hw.flow.pipeline import delay_flag, flow, register
 from qiattn_hw.flow.stage import offer, record, staged
 
@@ -22,6 +23,7 @@ ARRIVAL = StructLayout({"data": HP_BITS, "last": 1})
 _WITHIN_BITS = (BLOCK_BEATS - 1).bit_length()
 # Open bursts on a channel are counted in this many bits, and stop when the top one is set.
 _OPEN_BITS = 5
+MOST_OPEN = 1 << _OPEN_BITS - 1
 _PLACED = StructLayout(
     {
         "block": BLOCK_ADDRESS_BITS + 1,
@@ -31,6 +33,16 @@ _PLACED = StructLayout(
         "fault": layouts.FAULT_BITS,
     }
 )
+
+
+def is_in_cache(block: Any, cache: Any) -> Any:
+    """For the proofs: the rule that the guard must keep, in its plainest form."""
+    return (cache.base <= block) & (block < cache.base + cache.size)
+
+
+def is_in_window(block: Any, window: Any) -> Any:
+    """Likewise."""
+    return (window.start <= block) & (block < window.stop)
 
 
 class Guard(wiring.Component):
@@ -79,6 +91,13 @@ class Guard(wiring.Component):
             self.fault.eq(Mux(judged.valid, judged.p.fault, 0)),
             self.empty.eq(~placed.valid & ~judged.valid),
         ]
+        for name, stage in (("placed", placed), ("judged", judged)):
+            held, is_clean = stage.p, stage.valid & ~stage.p.fault.any()
+            fits = held.beats.any() & (held.within + held.beats <= BLOCK_BEATS)
+            fits &= is_in_cache(held.block, self.cache)
+            check(m, platform, ~is_clean | fits, f"a {name} burst is in one block of the cache")
+        inside = is_in_window(judged.p.block, self.window)
+        check(m, platform, ~self.passed.valid | inside, "a burst that passes is in the window")
         return m
 
 
@@ -94,9 +113,15 @@ class Masters(wiring.Component):
         arrivals: each port's data. The receiver must have room for all that it asked for.
         fault: not 0 if a burst was refused or failed. It shows before ``idle`` does.
         idle: for the last two cycles, no burst has been waiting or open.
+
+    Attributes:
+        open_reads, open_writes: the bursts that are on offer or unanswered.
+        sending: the newest write has words left to send. The proofs compare these with the ports.
     """
 
     def __init__(self) -> None:
+        self.open_reads = [Signal(_OPEN_BITS, name=f"open_reads{n}") for n in range(PORTS)]
+        self.open_writes, self.sending = Signal(_OPEN_BITS), Signal()
         super().__init__(
             {
                 "cache": In(layouts.CACHE),
@@ -128,7 +153,7 @@ class Masters(wiring.Component):
         )
         turn, asked, busy, failed = Signal(), [], [], []
         for number, (port, arrival) in enumerate(zip(self.reads, self.arrivals, strict=True)):
-            still_open = Signal(_OPEN_BITS, name=f"open_reads{number}")
+            still_open = self.open_reads[number]
             wanted = going & ~burst.write & (turn == number) & ~still_open[-1]
             asked.append(offer(m, port.ar, address, wanted))
             m.d.comb += [
@@ -147,16 +172,17 @@ class Masters(wiring.Component):
         m.d.sync += self.fault.eq(Mux(Cat(failed).any(), Fault.BUS_ERROR, guard.fault))
         quiet = guard.empty & ~self.bursts.valid & ~Cat(*busy, is_writing).any()
         m.d.sync += self.idle.eq(quiet & delay_flag(m, quiet))
+        check(m, platform, ~self.idle | guard.empty, "when idle, the guard holds no burst")
         return m
 
     def _write(self, m: Module, address: Any, wanted: Any) -> tuple[Any, Any]:
         """Gives whether the burst was taken, and whether any is open."""
-        port, sending = self.writes, Signal()
+        port, sending = self.writes, self.sending
         beats = SyncFIFOBuffered(width=BEAT_BITS, depth=2 * BLOCK_BEATS + 1)
         m.submodules.beats = ResetInserter(self.clear & ~sending)(beats)
         connect(m, flipped(self.write_beats), beats.w_stream)
 
-        still_open, left = Signal(_OPEN_BITS, name="open_writes"), Signal.like(address.length)
+        still_open, left = self.open_writes, Signal.like(address.length)
         taken = offer(m, port.aw, address, wanted & ~sending & ~still_open[-1])
         sent, upper_half = port.w.valid & port.w.ready, ~left[0]
         m.d.comb += [

@@ -129,7 +129,7 @@ class Planner(wiring.Component):
             with m.Default():
                 m.d.comb += within.eq(mean_at)
         parts = {
-            "head_at": wanted.p.head * step.head_beats,
+            "head_at": wanted.p.head * register(m, step.head_beats),
             "page_at": token.page * size(lambda layout: layout.page_bytes),
         }
         located = staged(m, wanted, record(m, _LOCATED, wanted=wanted.p, within=within, **parts))
