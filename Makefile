@@ -35,7 +35,7 @@ demo: verilator .venv/.demo-installed ## Run a pretrained language model through
 	@$(RUN) qiattn demo
 
 test: test-tools setup .board/.installed ## Run every test, the cocotb testbenches included
-	$(RUN) pytest tests sim/tb $(ARGS)
+	$(RUN) pytest tests sim/tb --numprocesses 2 --dist loadfile $(ARGS)
 
 quick: setup ## Run the tests that are not slow, in under two minutes
 	$(RUN) pytest tests -m "not slow" $(ARGS)

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from importlib.util import find_spec
 from itertools import chain
 
 import pytest
@@ -11,6 +12,14 @@ from hypothesis import settings
 settings.register_profile("quick", max_examples=50, derandomize=True, deadline=None)
 settings.register_profile("thorough", max_examples=2000, deadline=None)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+# Without a GPU, tests/gpu runs in Triton's interpreter. Triton reads this setting as it is imported,
+# and transformers imports it, so the setting must be made before any test is collected.
+if find_spec("triton"):
+    import torch
+
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
 
 # `make quick` leaves out the tests that are marked slow. Every test under these paths is.
 SLOW_PATHS = (

@@ -62,14 +62,17 @@ triton.runtime.driver.set_active(AbsentGpu())
 triton.JITFunction.run = compile_only
 devices.kernels_for = lambda tensor: gpu
 
-for queries, dtype, width in itertools.product((1, 70), TYPES, (32, 64, 96, 128, 256)):
-    attend(queries=queries, keys=200, dtype=dtype, width=width)
+for queries, dtype in itertools.product((1, 70), TYPES):
+    attend(queries=queries, keys=200, dtype=dtype, width=64)
+    search(keys=200, dtype=dtype, width=64)
+for queries, width in itertools.product((1, 70), (32, 96)):
+    attend(queries=queries, keys=200, dtype=torch.float16, width=width)
 # The masks add a little shared memory, so each shape of tile is tried with all of them.
 for queries, dtype, width in itertools.product((1, 70), TYPES[1:], (64, 128, 256)):
     masks = {"padded": True, "packed": queries > 1, "softcap": 5.0}
     attend(queries=queries, keys=200, dtype=dtype, width=width, **masks)
-for dtype, width in itertools.product(TYPES, (64, 96, 256)):
-    search(keys=200, dtype=dtype, width=width, padded=width > 64, read_whole=width > 64)
+for dtype, width in itertools.product(TYPES[1:], (96, 256)):
+    search(keys=200, dtype=dtype, width=width, padded=True, read_whole=True)
 search(keys=200, level=0.0)
 search(keys=200, configs=EVERY_SETTING * 4, width=128)
 for dtype in TYPES:

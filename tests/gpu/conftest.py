@@ -1,13 +1,9 @@
 """These tests run on a GPU if there is one, and else on the CPU in Triton's interpreter."""
 
-import os
-
 import pytest
 import torch
 
 HAS_GPU = torch.cuda.is_available()
-if not HAS_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as each kernel is defined
 
 
 @pytest.fixture(params=["numba", "triton"])

@@ -12,7 +12,9 @@ SHARED_BYTES = {86: 99 * 1024, 90: 227 * 1024}
 def test_every_kernel_compiles_fits_and_serves_all_lengths_and_settings():
     def compile_for(target):
         script = Path(__file__).with_name("compiling.py")
-        return json.loads(output_of(sys.executable, script, str(target), TRITON_INTERPRET="0"))
+        # The assembler's optimiser takes most of the time, and changes nothing that is checked.
+        settings = {"TRITON_INTERPRET": "0", "DISABLE_PTXAS_OPT": "1"}
+        return json.loads(output_of(sys.executable, script, str(target), **settings))
 
     with ThreadPoolExecutor() as pool:
         found = dict(zip(SHARED_BYTES, pool.map(compile_for, SHARED_BYTES), strict=True))

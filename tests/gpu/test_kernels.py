@@ -24,7 +24,7 @@ from qiattn.torch.kernels.heads import Heads
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
-@pytest.mark.parametrize("case", search_cases(), ids=str)
+@pytest.mark.parametrize("case", [*search_cases()], ids=str)
 @pytest.mark.parametrize("level", [0, LEVEL])
 def test_the_search_matches_its_reference(case, level, either_device):
     assert search_error(case, either_device, level) <= 1
@@ -35,12 +35,12 @@ def test_the_search_around_each_page_edge(keys, either_device):
     assert search_error(Case(queries=1, keys=keys, dtype=torch.float32), either_device) <= 1
 
 
-@pytest.mark.parametrize("case", attention_cases(), ids=str)
+@pytest.mark.parametrize("case", [*attention_cases()], ids=str)
 def test_each_feature_matches_the_reference(case, either_device):
     assert attention_error(case, either_device) < 1
 
 
-@pytest.mark.parametrize("case", attention_cases(), ids=str)
+@pytest.mark.parametrize("case", [*attention_cases()], ids=str)
 def test_softmax_would_fail_each_case(case):
     call = case.call("cpu")
     plain, _ = exact_attention(call, (Config(iterations=0),) * len(case.configs))

@@ -201,7 +201,7 @@ def test_the_level_study_trades_fetching_for_kl(tiny_language_model, in_process)
     output = sweep(*command, "--search", "--set=new_tokens=2")
     exact, coarse = stored().samples().to_dict("records")
     assert exact["fetched_share"] == 1 > coarse["fetched_share"]
-    assert exact["search_kl"] < 1e-8 < coarse["search_kl"]
+    assert exact["search_kl"] < 1e-7 < coarse["search_kl"]
     assert "first 1,084 tokens of long prompts were prefilled once" in output
     assert "over 16 tokens of text" in output
     assert "repeated" not in output

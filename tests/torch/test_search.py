@@ -60,7 +60,7 @@ def test_a_higher_level_fetches_a_part_of_what_a_lower_one_does():
     assert low[high].all()
 
 
-@pytest.mark.parametrize("case", search_cases(), ids=str)
+@pytest.mark.parametrize("case", [*search_cases()], ids=str)
 def test_the_kernels_cases_leave_tokens_unfetched(case):
     fetched = [each.fetched.mean() for each in exact_search(case, case.call("cpu"), LEVEL)]
     assert case.padded or min(fetched) < 0.9  # the check itself clears the padding's holes

@@ -121,14 +121,12 @@ class EngineClaims:
 
         offered = [channel.valid for channel in (*channels.values(), writes.w)]
         is_open = Cat(*offered, *unanswered).any()
-        none_given = ~masters.bursts.valid
-        # Nothing is idle in the first two cycles after a reset.
-        is_third = delay_flag(m, none_given) & delay_flag(m, none_given, 2) & ~delay_flag(m, 1, 3)
-        stays = delay_flag(m, masters.idle & none_given)
+        given, is_first_cycle = masters.bursts.valid, ~delay_flag(m, 1)
+        stays = is_first_cycle | delay_flag(m, masters.idle & ~given)
         self.claims |= {
             "idle: no burst is open": ~(masters.idle & is_open),
-            "idle: it falls when a burst is given": ~masters.idle | delay_flag(m, none_given),
-            "idle: it holds until then": masters.idle | ~(is_third | stays),
+            "idle: it falls when a burst is given": ~(masters.idle & delay_flag(m, given)),
+            "idle: it holds until then": masters.idle | ~stays,
         }
         self.covers["idle: it follows a bus error"] = masters.idle & delay_flag(
             m, masters.fault == Fault.BUS_ERROR, 3
@@ -175,7 +173,7 @@ class EngineClaims:
         unended = balance(m, intake.opened, statuses.valid, most=1)
         self.claims |= {
             "tiles: no burst is open at a status": ~(statuses.valid & is_open),
-            "tiles: no burst is open unless busy": replies.busy | ~is_open | ~delay_flag(m, 1, 2),
+            "tiles: no burst is open unless busy": replies.busy | ~is_open,
             "tiles: each has at most one status": unended.any() | ~statuses.valid,
             "tiles: each has its status before busy falls": replies.busy | ~unended.any(),
             "tiles: none opens in a discard, or while busy": ~(

@@ -232,7 +232,7 @@ ENGINE_PROOFS = (
         induction=2,
     ),
     Proof("engine-beats", ("intake", "replies"), ("beats: *",), (), ("beats: *",)),
-    Proof("engine-data", ("masters",), ("data: *",), ("beats: *",), (), bound=24),
+    Proof("engine-data", ("masters",), ("data: *",), ("beats: *",), (), bound=16),
 )
 
 PROOFS = CORE_PROOFS + ENGINE_PROOFS

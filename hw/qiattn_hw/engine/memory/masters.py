@@ -133,7 +133,7 @@ class Masters(wiring.Component):
                 "writes": Out(HP_WRITE),
                 "arrivals": Out(flow(ARRIVAL)).array(PORTS),
                 "fault": Out(layouts.FAULT_BITS),
-                "idle": Out(1),
+                "idle": Out(1, init=1),
             }
         )
 
@@ -171,7 +171,7 @@ class Masters(wiring.Component):
         m.d.comb += guard.passed.ready.eq(Cat(*asked, wrote).any())
         m.d.sync += self.fault.eq(Mux(Cat(failed).any(), Fault.BUS_ERROR, guard.fault))
         quiet = guard.empty & ~self.bursts.valid & ~Cat(*busy, is_writing).any()
-        m.d.sync += self.idle.eq(quiet & delay_flag(m, quiet))
+        m.d.sync += self.idle.eq(quiet & ~delay_flag(m, ~quiet))
         check(m, platform, ~self.idle | guard.empty, "when idle, the guard holds no burst")
         return m
 
