@@ -20,6 +20,9 @@ SIMULATOR_PACKAGES := g++ perl
 TEST_PACKAGES := $(SIMULATOR_PACKAGES) gcc procps tcl \
 	gcc-arm-none-eabi libnewlib-arm-none-eabi qemu-system-arm
 
+# In the order given: the testbenches are the longest files, so they start first.
+IN_PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
 .DEFAULT_GOAL := help
 .PHONY: help setup demo test quick sim synth formal soak bitstream rtos hls bench lint
 .PHONY: verilator tools test-tools vivado
@@ -35,7 +38,7 @@ demo: verilator .venv/.demo-installed ## Run a pretrained language model through
 	@$(RUN) qiattn demo
 
 test: test-tools setup .board/.installed ## Run every test, the cocotb testbenches included
-	$(RUN) pytest tests sim/tb --numprocesses 2 --dist loadfile $(ARGS)
+	$(RUN) pytest sim/tb tests $(IN_PARALLEL) $(ARGS)
 
 quick: setup ## Run the tests that are not slow, in under two minutes
 	$(RUN) pytest tests -m "not slow" $(ARGS)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from qiattn import Config, InputError
@@ -120,7 +121,7 @@ def test_it_compiles_into_one_graph_with_its_gradient(config):
 @pytest.mark.filterwarnings("ignore")
 def test_tracers_and_transforms_see_the_operator():
     rows, other = logits(4, 20), logits(4, 20).flip(0)
-    assert_close(torch.jit.trace(lambda x: qi_softmax(x), rows)(other), qi_softmax(other))
+    assert_close(make_fx(lambda x: qi_softmax(x))(rows)(other), qi_softmax(other))
     assert_close(torch.vmap(qi_softmax)(rows), qi_softmax(rows))
     assert_close(torch.compile(qi_softmax, backend="eager")(rows), qi_softmax(rows))
     with forward_ad.dual_level():

@@ -59,6 +59,7 @@ def described_mask(
     one = torch.ones((), dtype=torch.bool, device=others.get("device"))
     mask = one.expand(batch_size, 1, q_length, kv_length).as_subclass(DescribedMask)
     mask.description, mask.make = description or Mask(rows=rows), lambda: rows(slice(None))
+    mask.whole = None  # the compiler cannot read the class's default
     return mask
 
 
