@@ -14,12 +14,12 @@ import click
 import numpy as np
 import torch
 
-from qiattn import Config, Search, open_backend
+from qiattn import Config, Search, open_backend, tile
 from qiattn.cli.doctor_gpu import head_shape
 from qiattn.demo.checked import CLOCK_MHZ, MEMORY_MB_S, CheckedBackend, Step, fetched_share, kind_of
 from qiattn.engine import model as engine_model
 from qiattn.engine.latency import BYTES_PER_CYCLE
-from qiattn.engine.tiles import Kind
+from qiattn.engine.tiles import HEADER, Kind
 from qiattn.progress import progress
 from qiattn.quality.windows import cut_windows, read_corpus
 from qiattn.testbed.assumptions import SHAPES
@@ -52,10 +52,12 @@ class Layer(NamedTuple):
 class Preloaded(RtlEngine):
     """Puts an upload straight into the simulated memory, since only steps are measured."""
 
-    def answer(self, base: int, request: np.ndarray) -> np.ndarray:
-        if kind_of(request) == Kind.STORE:
-            return engine_model.answer(request, self.simulated.memory[base:]).reply
-        return super().answer(base, request)
+    def _exchange(self, requests: list[np.ndarray]) -> list[np.ndarray]:
+        (request,) = requests
+        if kind_of(request) != Kind.STORE:
+            return super()._exchange(requests)
+        base = HEADER.decode(tile.header_of(request.data.cast("B")))["base"]
+        return [engine_model.answer(request, self.simulated.memory[base:]).reply]
 
 
 class Measured:
@@ -116,7 +118,7 @@ def _search_for_share(layer: Layer) -> Search:
 
 
 def _decode(backend: CheckedBackend, layer: Layer, searches: Sequence[Search]) -> list[list[Step]]:
-    """The tiles of each step. There is one, unless the group is too large or a logit saturates."""
+    """The tiles of each step. There is one for each piece, unless a logit saturates."""
     (heads, tokens, width), steps = layer.keys.shape, []
     with backend.open_cache(heads=heads, width=width, capacity=tokens) as cache:
         prompt = tokens - len(searches)

@@ -1,14 +1,13 @@
 """The ``rtl`` backend."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from qiattn import registers
 from qiattn.backends.base import Counters
-from qiattn.backends.engine_cache import EngineCache
 from qiattn.backends.tiled import Job, TiledBackend
+from qiattn.engine.registers import shared_counters
 from qiattn.geometry import LONGEST_ROW, Geometry
 from qiattn_sim.core import SimulatedCore
 from qiattn_sim.engine import RtlEngine
@@ -19,23 +18,17 @@ class RtlBackend(TiledBackend):
 
     tile_logits = 1 << 23
     simulated = True
+    engine: RtlEngine
 
     def __init__(self, *, lanes: int = 8, max_row: int = LONGEST_ROW) -> None:
         super().__init__(Geometry(lanes=lanes, max_row=max_row))
         self._core, self.engine = SimulatedCore(self.geometry), RtlEngine()
 
-    def open_cache(self, *, heads: int, width: int, capacity: int) -> EngineCache:
-        return EngineCache(self, self.engine, heads, width, capacity)
-
     def counters(self) -> Counters:
         """The core's own counters, with the engine's added."""
         with self._exclusive():
-            totals, engine = (
-                Counter(registers.read_counters(self._core.read)),
-                self.engine.counters(),
-            )
-            totals.update({name: engine[name] for name in ("cycles", "stalls", "errors")})
-            return Counters(**totals, **self.engine.counts)
+            core = registers.read_counters(self._core.read)
+            return self._with_steps(core, shared_counters(self.engine.counters()))
 
     def exchange(self, jobs: Iterable[Job]) -> Iterator[np.ndarray]:
         for job in jobs:

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qiattn.backends.engine import Engine
+from qiattn.backends.engine import ArenaEngine
 from qiattn.engine import latency, registers, tiles
-from qiattn.errors import InputError
 from qiattn.kinds import Job
 from qiattn.registers import read_counters
 from qiattn_sim import build
@@ -48,10 +47,8 @@ class SimulatedEngine(Simulated):
     def __init__(self, memory: np.ndarray, source: Path | None = None) -> None:
         super().__init__(build.library(build.ENGINE, source), "engine", tiles.LANES)
         self._glue.sim_memory.restype = ctypes.POINTER(_Memory)
-        self.memory, self.ddr = (
-            memory,
-            self._glue.sim_memory(ctypes.c_void_p(self._handle)).contents,
-        )
+        self.memory = memory
+        self.ddr = self._glue.sim_memory(ctypes.c_void_p(self._handle)).contents
         self.ddr.bytes, self.ddr.size = memory.ctypes.data, len(memory)
         self.set_timing(STATED_TIMING)
         self.write(registers.WINDOW_STOP.offset, len(memory))
@@ -66,38 +63,25 @@ class SimulatedEngine(Simulated):
         return self.exchange(Job(request, tiles.reply_words(request), latency.tile_cycles(request)))
 
 
-class RtlEngine(Engine):
+class RtlEngine(ArenaEngine):
     """The ``rtl`` backend's engine. It is compiled when the first cache is opened."""
+
+    remedy = "use the model backend, which has no limit"
 
     def __init__(self) -> None:
         super().__init__()
         self.simulated: SimulatedEngine | None = None
-        self._sizes: dict[int, int] = {}
-
-    def allocate(self, size: int) -> int:
-        self.simulated = self.simulated or SimulatedEngine(np.zeros(MEMORY_BYTES, np.int8))
-        used, base = self._sizes.copy(), 0
-        for start in sorted(used):
-            if start - base >= size:
-                break
-            base = start + used[start]
-        if base + size > MEMORY_BYTES:
-            raise InputError(
-                f"the cache needs {size:,} bytes in one piece, and the simulated DDR has "
-                f"{MEMORY_BYTES - sum(used.values()):,} free: shorten the context or the batch"
-            )
-        self._sizes[base] = size
-        return base
-
-    def free(self, base: int) -> None:
-        del self._sizes[base]
-
-    def answer(self, base: int, request: np.ndarray) -> np.ndarray:
-        assert self.simulated is not None
-        return self.simulated.answer(request)
 
     def counters(self) -> dict[str, int]:
         """The engine's own."""
         if self.simulated is None:
             return dict.fromkeys(registers.COUNTERS, 0)
         return read_counters(self.simulated.read, registers.COUNTERS)
+
+    def _arena(self) -> tuple[int, np.ndarray]:
+        self.simulated = self.simulated or SimulatedEngine(np.zeros(MEMORY_BYTES, np.int8))
+        return 0, self.simulated.memory
+
+    def _exchange(self, requests: list[np.ndarray]) -> list[np.ndarray]:
+        assert self.simulated is not None
+        return [self.simulated.answer(request) for request in requests]

@@ -103,8 +103,10 @@ def play(scene: Scene, rng: np.random.Generator) -> Trials:
     keys, values, queries = _numbers(scene, rng)
     configs = scene.configs or tuple(random_config(rng) for _ in queries)
     recorder, old = _Recorder(rng), max(scene.tokens - scene.new, 0)
+    backend = open_backend("model")
+    backend.engine = recorder
     sizes = scene.heads, scene.width, min(scene.tokens + scene.spare, f.MOST_TOKENS)
-    with open_backend("model") as backend, EngineCache(backend, recorder, *sizes) as cache:
+    with _OnePiece(backend, *sizes) as cache:
         cache.append(keys[:, :old], values[:, :old])
         cache.append(keys[:, old:], values[:, old:])
         stored = len(recorder.trials)
@@ -163,25 +165,33 @@ def _modelled(request: np.ndarray, before: np.ndarray) -> Trial:
     return Trial(request, reply, before, after, fetched)
 
 
-class _Recorder(Engine):
-    """The model, for one cache."""
+class _Recorder(Engine[None]):
+    """The model, for one cache, which must fit in one piece. It starts as noise."""
 
     def __init__(self, rng: np.random.Generator) -> None:
         super().__init__()
         self.trials: list[Trial] = []
         self._rng = rng
 
-    def allocate(self, size: int) -> int:
+    def _obtain(self, sizes: Sequence[int]) -> list[None]:
+        (size,) = sizes
         self._cache = noise(self._rng, size)
-        return BLOCK * int(self._rng.integers(1, MARGIN // BLOCK))
+        self._base = BLOCK * int(self._rng.integers(1, MARGIN // BLOCK))
+        return [None]
 
-    def free(self, base: int) -> None:
+    def _release(self, pieces: list[None]) -> None:
         """Its trials keep the bytes."""
 
-    def answer(self, base: int, request: np.ndarray) -> np.ndarray:
-        self.trials.append(trial := _modelled(request, self._cache))
-        self._cache = trial.after
-        return trial.reply
+    def _answer(self, requests: list[tuple[None, np.ndarray]]) -> list[np.ndarray]:
+        for _, words in requests:
+            request = tiles.placed(words, self._base, len(self._cache))
+            self.trials.append(_modelled(request, self._cache))
+            self._cache = self.trials[-1].after
+        return [trial.reply for trial in self.trials[-len(requests) :]]
+
+
+class _OnePiece(EngineCache):
+    piece_bytes = 1 << 30
 
 
 def _numbers(scene: Scene, rng: np.random.Generator) -> tuple[np.ndarray, ...]:

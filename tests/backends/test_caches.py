@@ -245,8 +245,8 @@ def failing(after):
     backend, left = open_backend("model"), []
     carry_out = backend.engine.answer
 
-    def answer_or_fail(base, request):
-        reply = carry_out(base, request)
+    def answer_or_fail(requests):
+        reply = carry_out(requests)
         if left and not left.pop():
             raise DeviceError("the reply was lost")
         return reply

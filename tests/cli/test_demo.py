@@ -81,9 +81,9 @@ def test_one_wrong_bit_fails_the_demo(demo, monkeypatch):
 def test_every_step_goes_through_the_engine_and_only_steps_are_counted(demo, monkeypatch):
     answer, kinds, cycles = RtlEngine.answer, [], []
 
-    def watched(engine, base, request):
-        reply = answer(engine, base, request)
-        kinds.append(kind_of(request))
+    def watched(engine, requests):
+        reply = answer(engine, requests)
+        kinds.extend(kind_of(words) for _, words in requests)
         cycles.append(engine.counters()["cycles"])
         return reply
 
@@ -107,10 +107,10 @@ def test_every_step_goes_through_the_engine_and_only_steps_are_counted(demo, mon
 def test_one_wrong_bit_from_the_engine_fails_the_demo(demo, monkeypatch):
     answer, flips = RtlEngine.answer, [1]
 
-    def faulty(engine, base, request):
-        reply = answer(engine, base, request)
-        if flips and kind_of(request) == Kind.STEP:
-            reply[0] ^= flips.pop()
+    def faulty(engine, requests):
+        reply = answer(engine, requests)
+        if flips and kind_of(requests[0].words) == Kind.STEP:
+            reply[0][0] ^= flips.pop()
         return reply
 
     monkeypatch.setattr(RtlEngine, "answer", faulty)

@@ -420,10 +420,10 @@ def fail_after(backend, tiles):
     """The engine answers this many tiles, fails once, and then works again."""
     answer, countdown = backend.engine.answer, iter(range(tiles, -(1 << 30), -1))
 
-    def answer_or_fail(base, request):
+    def answer_or_fail(requests):
         if not next(countdown):
             raise DeviceError("a bus error")
-        return answer(base, request)
+        return answer(requests)
 
     backend.engine.answer = answer_or_fail
 

@@ -2,8 +2,9 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from itertools import groupby
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -19,6 +20,7 @@ from qiattn.logits import check_logits, to_binary16
 
 if TYPE_CHECKING:
     from qiattn.backends.cache import Cache
+    from qiattn.backends.engine import Engine
 
 _Self = TypeVar("_Self", bound="Backend")
 _LOCK_TIMEOUT_S = 600.0
@@ -115,6 +117,8 @@ class Backend(ABC):
     #: The name and options that open another like it. None if it stands for a connection or a
     #: device, or was not opened by name.
     recipe: tuple[str, dict[str, Any]] | None = None
+    #: What keeps its caches, if an attention engine does.
+    engine: "Engine[Any] | None" = None
     #: Whether it is handed rows of any type, and calls ``to_binary16`` on a part at a time.
     _converts_rows = False
 
@@ -158,11 +162,13 @@ class Backend(ABC):
             width: channels in each.
             capacity: the most tokens that it will hold.
         """
-        raise InputError(f"{type(self).__name__} keeps no cache: torch, model and rtl do")
+        from qiattn.backends.engine_cache import EngineCache
+
+        return EngineCache(self, heads, width, capacity)
 
     def counters(self) -> Counters:
         """Totals since the backend was opened."""
-        return Counters(rows=self._rows, elements=self._elements)
+        return self._with_steps({"rows": self._rows, "elements": self._elements})
 
     def timings(self) -> Timings:
         """Totals since the backend was opened."""
@@ -191,6 +197,24 @@ class Backend(ABC):
             yield
         finally:
             self._lock.release()
+
+    def _with_steps(self, *counted: Mapping[str, int]) -> Counters:
+        """The sum of these counts and of what its caches' steps have counted."""
+        totals = Counter(self.engine.counts if self.engine else {})
+        for each in counted:
+            totals.update(each)
+        return Counters(**totals)
+
+    def _give_back(self, pieces: Sequence[int]) -> None:
+        """Free a cache's memory from a finaliser, which may interrupt a call that has the lock."""
+        assert self.engine is not None
+        self.engine.free(pieces)
+        if self._lock.acquire(blocking=False):
+            try:
+                with suppress(DeviceError):
+                    self.engine.tidy()
+            finally:
+                self._lock.release()
 
     def _run_heads(self, array: np.ndarray, configs: tuple[Config, ...]) -> Result:
         """Answer checked logits, of which each config takes an equal share of the rows in turn."""

@@ -74,22 +74,7 @@ class Cache(ABC):
             search: None reads everything, as level 0 does.
             scale: of the logits. By default it is ``width ** -0.5``.
         """
-        queries = _numbers("queries", queries)
-        if queries.shape[1:] != (self.width,) or len(queries) % self.heads or not len(queries):
-            raise InputError(
-                f"queries must be [a multiple of {self.heads}, {self.width}], "
-                f"not {list(queries.shape)}"
-            )
-        configs = head_configs(config, (len(queries), 1, 1))
-        check_search(search)
-        scale = self.width**-0.5 if scale is None else scale
-        if not isinstance(scale, Real) or not 0 < float(scale) < _LARGEST:
-            raise InputError(f"scale must be a finite number above 0, not {scale!r}")
-        with self._backend._exclusive():
-            self._check_open()
-            if not self.length:
-                raise InputError("the cache is empty: append a token first")
-            return self._attend(queries, configs, search or Search(0), float(scale))
+        return attend_all([self], [queries], config, search, scale=scale)[0]
 
     def read(self) -> tuple[np.ndarray, np.ndarray]:
         """What its keys and values stand for, as float32 ``[heads, tokens, width]``."""
@@ -142,6 +127,19 @@ class Cache(ABC):
         if self._closed:
             raise DeviceError("the cache is closed")
 
+    @classmethod
+    def _attend_all(
+        cls: type[_Self],
+        caches: Sequence[_Self],
+        queries: Sequence[np.ndarray],
+        configs: tuple[Config, ...],
+        search: Search,
+        scale: float,
+    ) -> list[np.ndarray]:
+        """For a backend that can do better than one cache after another."""
+        pairs = zip(caches, queries, strict=True)
+        return [cache._attend(own, configs, search, scale) for cache, own in pairs]
+
     @abstractmethod
     def _append(self, keys: np.ndarray, values: np.ndarray) -> None:
         """Take checked float32 arrays."""
@@ -167,6 +165,42 @@ class Cache(ABC):
     @abstractmethod
     def _crop(self, length: int) -> None:
         """Go back to fewer tokens than it has."""
+
+
+def attend_all(
+    caches: Sequence[Cache],
+    queries: ArrayLike,
+    config: Config | Sequence[Config] = Config(),
+    search: Search | None = Search(),
+    *,
+    scale: float | None = None,
+) -> np.ndarray:
+    """:meth:`Cache.attend` for a batch, in one round trip to the caches' backend.
+
+    ``queries`` and the result are ``[caches, query heads, width]``.
+    """
+    if len({(cache._backend, cache.heads, cache.width) for cache in caches}) != 1:
+        raise InputError("a batch needs one or more caches, of one backend and one shape of head")
+    first, queries = caches[0], _numbers("queries", queries)
+    shape = queries.shape[1:]
+    if shape[1:] != (first.width,) or shape[0] % first.heads or not shape[0]:
+        raise InputError(
+            f"queries must be [a multiple of {first.heads}, {first.width}], not {list(shape)}"
+        )
+    if len(queries) != len(caches):
+        raise InputError(f"{len(caches)} caches need as many sets of queries, not {len(queries)}")
+    configs = head_configs(config, (shape[0], 1, 1))
+    check_search(search)
+    scale = first.width**-0.5 if scale is None else scale
+    if not isinstance(scale, Real) or not 0 < float(scale) < _LARGEST:
+        raise InputError(f"scale must be a finite number above 0, not {scale!r}")
+    with first._backend._exclusive():
+        for cache in caches:
+            cache._check_open()
+            if not cache.length:
+                raise InputError("the cache is empty: append a token first")
+        settings = configs, search or Search(0), float(scale)
+        return np.stack(first._attend_all(caches, list(queries), *settings))
 
 
 def _numbers(name: str, given: ArrayLike) -> np.ndarray:

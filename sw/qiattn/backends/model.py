@@ -1,12 +1,10 @@
 """The ``model`` backend: the arithmetic of the core and the engine in numpy, bit for bit."""
 
-import attrs
 import numpy as np
 
 from qiattn import fixed
-from qiattn.backends.base import Backend, Counters, Result, sent_lengths
+from qiattn.backends.base import Backend, Result, sent_lengths
 from qiattn.backends.engine import ModelEngine
-from qiattn.backends.engine_cache import EngineCache
 from qiattn.config import Config
 from qiattn.geometry import LONGEST_ROW, Geometry
 from qiattn.logits import row_blocks
@@ -20,12 +18,6 @@ class ModelBackend(Backend):
         super().__init__()
         self.max_row = Geometry(lanes=lanes, max_row=max_row).max_row
         self.engine = ModelEngine()
-
-    def open_cache(self, *, heads: int, width: int, capacity: int) -> EngineCache:
-        return EngineCache(self, self.engine, heads, width, capacity)
-
-    def counters(self) -> Counters:
-        return attrs.evolve(super().counters(), **self.engine.counts)
 
     def _compute(self, rows: np.ndarray, config: Config) -> Result:
         settings = quantise(config)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from qiattn import tile
-from qiattn.backends.engine import ModelEngine
-from qiattn.backends.engine_cache import EngineCache
+from qiattn.backends.cache import Cache
+from qiattn.backends.engine import Engine, ModelEngine, Request
 from qiattn.backends.model import ModelBackend
 from qiattn.engine import latency, tiles
 from qiattn.engine.tiles import Kind
@@ -24,6 +24,7 @@ class Step(NamedTuple):
 
     Attributes:
         cache: the number of its cache, in the order in which they were opened.
+        piece: which of the cache's pieces it is for.
         fetched: ``[key/value heads, tokens]``, whether each was fetched. The engine reports only
             how many, so this comes from the fixed-point model.
         cycles, bytes_read: from the gateware's counters.
@@ -31,6 +32,7 @@ class Step(NamedTuple):
     """
 
     cache: int
+    piece: int
     fetched: np.ndarray
     cycles: int
     bytes_read: int
@@ -48,13 +50,21 @@ def fetched_share(steps: Sequence[Step]) -> float:
     return fetched / sum(step.fetched.size for step in steps)
 
 
-class CheckedEngine(ModelEngine):
+class _Twins(NamedTuple):
+    """One piece, as the gateware and the model name it, and the number of its cache."""
+
+    gateware: int
+    model: int
+    cache: int
+
+
+class CheckedEngine(Engine[_Twins]):
     """Gives each tile to the gateware and to the fixed-point model, and returns the first's reply.
 
     Attributes:
         replies, replies_differing: all so far, and those in which any bit differed.
         steps: a record of each step tile.
-        on_step: called after each.
+        on_step: called after each call that had one.
     """
 
     def __init__(self, gateware: RtlEngine) -> None:
@@ -62,35 +72,36 @@ class CheckedEngine(ModelEngine):
         self.replies = self.replies_differing = 0
         self.steps: list[Step] = []
         self.on_step: Callable[[], object] = lambda: None
-        self._gateware = gateware
-        # The model names its caches in its own way. This is its name for each of the gateware's.
-        self._model_bases: dict[int, int] = {}
-        self._numbers: dict[int, int] = {}
-        self._next_number = count()
+        self._gateware, self._model, self._numbers = gateware, ModelEngine(), count()
 
-    def allocate(self, size: int) -> int:
-        base = self._gateware.allocate(size)
-        self._model_bases[base] = super().allocate(size)
-        self._numbers[base] = next(self._next_number)
-        return base
+    def _obtain(self, sizes: Sequence[int]) -> list[_Twins]:
+        names = zip(self._gateware.allocate(sizes), self._model.allocate(sizes), strict=True)
+        number = next(self._numbers)
+        return [_Twins(*both, number) for both in names]
 
-    def free(self, base: int) -> None:
-        super().free(self._model_bases.pop(base))
-        self._gateware.free(base)
+    def _release(self, pieces: list[_Twins]) -> None:
+        self._gateware.free([each.gateware for each in pieces])
+        self._model.free([each.model for each in pieces])
 
-    def answer(self, base: int, request: np.ndarray) -> np.ndarray:
+    def _answer(self, requests: list[tuple[_Twins, np.ndarray]]) -> list[np.ndarray]:
+        steps = len(self.steps)
+        replies = [self._checked(*each) for each in requests]
+        if len(self.steps) > steps:
+            self.on_step()
+        return replies
+
+    def _checked(self, piece: _Twins, request: np.ndarray) -> np.ndarray:
         before = self._gateware.counters()
-        reply = self._gateware.answer(base, request)
+        (reply,) = self._gateware.answer([Request(piece.gateware, request)])
         after = self._gateware.counters()
-        expected = super().answer(self._model_bases[base], request)
+        (expected,) = self._model.answer([Request(piece.model, request)])
         self.replies += 1
         self.replies_differing += not np.array_equal(reply, expected)
         if kind_of(request) == Kind.STEP:
-            fetched = np.stack(self.fetched)
+            fetched = np.stack(self._model.fetched[0])
             cycles, bytes_read = (after[name] - before[name] for name in ("cycles", "bytes_read"))
-            most_cycles = latency.tile_cycles(request, fetched.sum(1).tolist())
-            self.steps.append(Step(self._numbers[base], fetched, cycles, bytes_read, most_cycles))
-            self.on_step()
+            most = latency.tile_cycles(request, fetched.sum(1).tolist())
+            self.steps.append(Step(piece.cache, piece.model, fetched, cycles, bytes_read, most))
         return reply
 
 
@@ -105,7 +116,7 @@ class CheckedBackend(ModelBackend):
         self.engine = CheckedEngine(gateware)
         self._widths: list[int] = []
 
-    def open_cache(self, *, heads: int, width: int, capacity: int) -> EngineCache:
+    def open_cache(self, *, heads: int, width: int, capacity: int) -> Cache:
         cache = super().open_cache(heads=heads, width=width, capacity=capacity)
         self._widths.append(width)
         return cache
@@ -116,5 +127,5 @@ class CheckedBackend(ModelBackend):
         A dense read is not charged for the padding of a narrow head. It is charged once for a
         step that takes the engine several tiles.
         """
-        shapes = {(step.cache, *step.fetched.shape) for step in steps}
-        return sum(2 * heads * tokens * self._widths[cache] for cache, heads, tokens in shapes)
+        shapes = {(step.cache, step.piece, *step.fetched.shape) for step in steps}
+        return sum(2 * heads * tokens * self._widths[cache] for cache, _, heads, tokens in shapes)

@@ -6,9 +6,10 @@ import numpy as np
 
 from qiattn import tile
 from qiattn.engine import tiles
-from qiattn.engine.layout import BEAT, Layout
+from qiattn.engine.layout import BEAT, BLOCK, Layout
 from qiattn.engine.step import step
 from qiattn.engine.tiles import DESCRIPTOR, HEADER, SETTINGS, Kind
+from qiattn.errors import InputError
 
 
 class Answer(NamedTuple):
@@ -19,18 +20,20 @@ class Answer(NamedTuple):
 
 
 def answer(request: np.ndarray, cache: np.ndarray) -> Answer:
-    """Carry out a valid request. ``cache`` is the signed bytes from its ``base`` on."""
+    """Carry out a request whose header is valid. ``cache`` is the signed bytes at its ``base``."""
     given = request.data.cast("B")
     header = HEADER.decode(tile.header_of(given))
     at, memory = tiles.HEADER_BYTES, cache.data.cast("B")
     for _ in range(header["writes"]):
-        offset, size = _described(given, at)
+        offset, size = _described(given, at, len(cache))
+        if size > BLOCK - offset % BLOCK or at + BEAT + size > len(given):
+            raise InputError("a write leaves its block, or its tile")
         memory[offset : offset + size] = given[at + BEAT : at + BEAT + size]
         at += BEAT + size
 
     parts, fetched = [], []
     if header["kind"] == Kind.LOAD:
-        offset, size = _described(given, at)
+        offset, size = _described(given, at, len(cache))
         parts.append(memory[offset : offset + size].tobytes())
     elif header["kind"] == Kind.STEP:
         header["fetch_gap"] = tiles.signed(header["fetch_gap"], HEADER["fetch_gap"])
@@ -45,10 +48,13 @@ def answer(request: np.ndarray, cache: np.ndarray) -> Answer:
     return Answer(np.frombuffer(b"".join([*parts, bytes(BEAT)]), "<u2"), fetched)
 
 
-def _described(request: memoryview, at: int) -> tuple[int, int]:
+def _described(request: memoryview, at: int, cache_bytes: int) -> tuple[int, int]:
     """A descriptor's offset and bytes."""
     fields = DESCRIPTOR.decode(int.from_bytes(request[at : at + BEAT], "little"))
-    return fields["offset"], fields["beats"] * BEAT
+    offset, size = fields["offset"], fields["beats"] * BEAT
+    if not offset < offset + size <= cache_bytes:
+        raise InputError("a descriptor is empty, or reaches past the cache")
+    return offset, size
 
 
 def _settings(words: np.ndarray) -> dict[str, int]:

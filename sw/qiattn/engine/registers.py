@@ -35,3 +35,8 @@ MAP = RegisterMap(
     increment_bits={"bytes_read": 5, "bytes_written": 4},
     settings={"window_start": WINDOW_START, "window_stop": WINDOW_STOP},
 )
+
+
+def shared_counters(counted: dict[str, int]) -> dict[str, int]:
+    """Those that mean the same as the core's, so that a backend adds the two."""
+    return {name: counted[name] for name in ("cycles", "stalls", "errors")}

@@ -17,12 +17,14 @@ import numpy as np
 from qiattn import tile
 from qiattn.bitfields import Field, Fields
 from qiattn.engine import formats as f
-from qiattn.engine.layout import BEAT, BLOCK
-from qiattn.errors import DeviceError
+from qiattn.engine.layout import BEAT, BLOCK, Layout
+from qiattn.errors import DeviceError, InputError
 from qiattn.formats import PROB_FRAC
 
 LANES = BEAT // 2
 HEADER_BYTES = 2 * tile.HEADER_WORDS
+#: The largest request, and the largest reply, that a backend carries. The gateware has no limit.
+MOST_BYTES = 1 << 19
 
 
 class Kind(enum.IntEnum):
@@ -131,6 +133,49 @@ def unsigned(value: int, field: Field) -> int:
 def signed(bits: int, field: Field) -> int:
     """The value of a signed field."""
     return bits - (bits >> field.width - 1 << field.width)
+
+
+def placed(request: np.ndarray, base: int, size: int) -> np.ndarray:
+    """A checked copy of a request, for the cache of ``size`` bytes at ``base``."""
+    copy = np.array(request, "<u2")
+    if copy.nbytes > HEADER_BYTES:
+        words = copy[: tile.HEADER_WORDS].view("<u4")
+        words[HEADER["base"].offset // 32], words[HEADER["size"].offset // 32] = base, size
+    check(copy)
+    return copy
+
+
+def check(request: np.ndarray) -> None:
+    """Refuse a request unless its header bounds its reply and its cycles.
+
+    The writes are not walked, which would be slow. An engine refuses a bad one when it gets to it.
+    """
+    if not HEADER_BYTES < request.nbytes <= MOST_BYTES or request.nbytes % BEAT:
+        raise InputError(
+            f"{request.nbytes} bytes are not a tile for the engine: it has a header and whole "
+            f"beats of {BEAT} bytes, and at most {MOST_BYTES} bytes"
+        )
+    header = HEADER.decode(tile.header_of(request.data.cast("B")))
+    beats, writes = (request.nbytes - HEADER_BYTES) // BEAT, header["writes"]
+    is_valid = (
+        (header["magic"], header["version"], header["lanes"]) == (tile.MAGIC, tile.VERSION, LANES)
+        and header["width"] in f.WIDTHS
+        and header["tokens"] <= header["capacity"] <= f.MOST_TOKENS
+    )
+    if is_valid and header["kind"] == Kind.STEP:
+        beats -= reply_words(request) // LANES - 1
+        head_bytes = Layout(header["width"]).head_bytes(header["capacity"])
+        is_valid = header["tokens"] > 0 and 0 < header["group"] <= f.MOST_GROUP
+        is_valid &= 0 < header["heads"] * head_bytes <= header["size"]
+    if header["kind"] == Kind.LOAD:
+        is_valid &= (beats, writes) == (1, 0)
+    else:
+        is_valid &= header["kind"] in (Kind.STORE, Kind.STEP)
+        is_valid &= 2 * writes <= beats <= (1 + BLOCK // BEAT) * writes
+    if not is_valid:
+        raise InputError("the tile's header is not one that the engine takes, or not of its size")
+    if (size := 2 * reply_words(request)) > MOST_BYTES:
+        raise InputError(f"a reply of {size} bytes is too large: the limit is {MOST_BYTES}")
 
 
 def reply_words(request: np.ndarray) -> int:

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from qiattn.backends import Backend
+from qiattn.backends.cache import attend_all
 from qiattn.errors import DeviceError, InputError, first_line
 from qiattn.search import Search
 from qiattn.torch.attention.call import Call
@@ -209,12 +210,12 @@ class UploadedPages:
         queries = _as_array(call.query[:, :, 0])
         outputs = np.zeros_like(queries)  # which is what a query gets if it sees nothing
         fetched = np.zeros((1, len(queries), self.shape.heads), np.int64)
-        for number, (cache, _, _) in enumerate(self._sequences):
-            if cache.length:
-                outputs[number] = cache.attend(
-                    queries[number], heads.config, search, scale=call.scale
-                )
-                fetched[0, number] = cache.fetched
+        if live := [number for number, each in enumerate(self._sequences) if each.cache.length]:
+            caches = [self._sequences[number].cache for number in live]
+            outputs[live] = attend_all(
+                caches, queries[live], heads.config, search, scale=call.scale
+            )
+            fetched[0, live] = [cache.fetched for cache in caches]
         return Searched(self._as_tensor(outputs[:, :, None]), torch.from_numpy(fetched))
 
     def _read(self) -> list[Tensor]:
