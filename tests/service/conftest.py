@@ -1,20 +1,24 @@
 """Servers for the tests. Each listens on loopback, on a port that the system picks."""
 
 import json
+import os
+import socket
 import subprocess
 import sys
 import threading
 import time
 from contextlib import ExitStack
+from pathlib import Path
 
 import numpy as np
 import pytest
-import zmq
 
 from qiattn import open_backend
 from qiattn.backends.tiled import TiledBackend
 from qiattn.geometry import Geometry
 from qiattn.service import keys, protocol
+from qiattn.service.address import Address
+from qiattn.service.channel import Channel
 from qiattn.service.server import Server
 
 PATIENCE_S = 10
@@ -70,22 +74,23 @@ class Running:
 class RawClient:
     """Speaks the protocol with none of the real client's manners."""
 
-    def __init__(self, socket):
-        self.socket = socket
+    def __init__(self, connection):
+        self.socket, self.channel = connection, Channel(connection)
 
     def send(self, kind, number, *body):
-        self.socket.send(protocol.encode(kind, number, *body))
+        self.channel.send(protocol.encode(kind, number, *body), PATIENCE_S)
 
     def receive(self):
-        return protocol.decode(memoryview(self.socket.recv()))
+        return self.channel.receive(PATIENCE_S)
 
 
 @pytest.fixture(autouse=True)
 def default_key(tmp_path, monkeypatch):
     """Where the default key is, so that no test reads or writes the user's own."""
-    path = tmp_path / "config" / "key"
-    monkeypatch.setenv("QIATTN_KEY_FILE", str(path))
-    return path
+    monkeypatch.setenv("XDG_CACHE_HOME", os.environ.get("XDG_CACHE_HOME", f"{Path.home()}/.cache"))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("QIATTN_KEY_FILE", raising=False)
+    return tmp_path / ".config/qiattn/key"
 
 
 @pytest.fixture
@@ -139,29 +144,38 @@ def connect(cleanup):
 
 
 @pytest.fixture
-def zmq_socket(cleanup):
-    context = zmq.Context()
-    cleanup.callback(context.destroy, linger=0)
-
-    def create(kind):
-        socket = context.socket(kind)
-        socket.linger, socket.rcvtimeo, socket.sndtimeo = 0, 1000 * PATIENCE_S, 1000 * PATIENCE_S
-        cleanup.callback(socket.close)
-        return socket
-
-    return create
+def dial(cleanup):
+    """Opens a bare connection, on which nothing has been said."""
+    return lambda address: cleanup.enter_context(
+        socket.create_connection(Address.parse(address), PATIENCE_S)
+    )
 
 
 @pytest.fixture
-def raw(zmq_socket):
-    def open_client(address, **options):
-        socket = zmq_socket(zmq.DEALER)
-        for name, value in options.items():
-            setattr(socket, name, value)
-        socket.connect(address)
-        return RawClient(socket)
+def raw(dial, cleanup):
+    def open_client(address):
+        connection = dial(address)
+        connection.sendall(protocol.greeting(wants_key=False))
+        protocol.read_greeting(connection)
+        client = RawClient(connection)
+        cleanup.callback(client.channel.close)
+        return client
 
     return open_client
+
+
+@pytest.fixture
+def pretend(cleanup):
+    """Listens, and gives its address and a function that waits for the next connection."""
+    listener = cleanup.enter_context(socket.create_server(("127.0.0.1", 0)))
+    listener.settimeout(PATIENCE_S)
+
+    def accept():
+        connection = cleanup.enter_context(listener.accept()[0])
+        connection.settimeout(PATIENCE_S)
+        return connection
+
+    return f"tcp://127.0.0.1:{listener.getsockname()[1]}", accept
 
 
 @pytest.fixture

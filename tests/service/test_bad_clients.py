@@ -1,15 +1,16 @@
 """Limits, and clients that are slow, dead or malformed."""
 
-import socket
+import re
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
-import zmq
 
-from qiattn import Config, InputError, open_backend, tile
+from qiattn import Config, DeviceError, InputError, open_backend, tile
 from qiattn.backends.tiled import Job
-from qiattn.service import inbox, protocol
+from qiattn.service import protocol
 from qiattn.service.protocol import Kind
 from qiattn.settings import quantise
 
@@ -26,20 +27,16 @@ def altered(place, word):
 
 
 def tile_frame(body):
-    return [protocol.encode(Kind.TILE, 1, bytes(body))]
+    return protocol.encode(Kind.TILE, 1, bytes(body))
 
 
 def rows_frame(*body):
-    return [protocol.encode(Kind.ROWS, 1, *body)]
+    return protocol.encode(Kind.ROWS, 1, *body)
 
 
 ROWS = protocol.encode_rows(np.zeros((2, 4), np.float16), Config())
 MALFORMED = {
-    "empty": ([b""], "not one of qiattn's"),
-    "text": ([b"hello" * 20], "not one of qiattn's"),
-    "two frames": ([b"QI", b"more"], "must be one frame"),
-    "newer": ([b"QI\x09" + bytes(29)], "protocol versions 9 and 1"),
-    "unknown kind": ([protocol.encode(77, 1)], "no request of kind 77"),
+    "unknown kind": (protocol.encode(77, 1), "no request of kind 77"),
     "no tile": (tile_frame(b""), "0 bytes are not a tile"),
     "odd size": (tile_frame(request().tobytes()[:-1]), "not a tile of 4 lanes"),
     "other lanes": (tile_frame(request(lanes=8)), "header is not version 1 for 4 lanes"),
@@ -59,9 +56,9 @@ MALFORMED = {
 
 @pytest.mark.parametrize("case", MALFORMED)
 def test_a_malformed_request_is_named_and_harms_nobody(serve, raw, connect, assert_mirrors, case):
-    (frames, cause), running = MALFORMED[case], serve()
+    (frame, cause), running = MALFORMED[case], serve()
     client = raw(running.address)
-    client.socket.send_multipart(frames)
+    client.channel.send(frame, 10)
     reply = client.receive()
     assert reply.kind == Kind.INPUT_ERROR
     assert cause in bytes(reply.body).decode()
@@ -79,14 +76,30 @@ def test_a_tile_that_the_core_would_refuse_does_not_spoil_the_next(serve, raw, c
     assert good.run(rows).tobytes() == open_backend("model").run(rows).tobytes()
 
 
-def test_an_oversized_message_ends_its_connection(serve, raw, connect, assert_mirrors, cleanup):
+def announcing(size):
+    """An envelope, with no body behind it."""
+    return protocol.encode(Kind.TILE, 1)[:20] + size.to_bytes(4, "little") + bytes(8)
+
+
+@pytest.mark.parametrize(
+    ("envelope", "cause"),
+    [
+        (b"hello" * 20, "not one of qiattn's"),
+        (b"QI\x09" + bytes(29), "protocol versions 9 and 2"),
+        (announcing(protocol.MAX_BYTES), "too large"),
+        (announcing(350_000_000), "too large"),
+    ],
+    ids=["text", "newer", "just too large", "350 MB"],
+)
+def test_a_bad_envelope_is_named_at_once_and_ends_its_connection(
+    serve, raw, connect, assert_mirrors, envelope, cause
+):
     running = serve()
     client = raw(running.address)
-    monitor = cleanup.enter_context(client.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED))
-    cleanup.callback(client.socket.disable_monitor)
-    client.socket.send(bytes(protocol.MAX_BYTES + 1))
-    assert monitor.poll(10_000)
-    assert not client.socket.poll(0)
+    client.channel.send(envelope[: protocol.ENVELOPE_BYTES], 10)
+    assert cause in bytes(client.receive().body).decode()
+    with pytest.raises(ConnectionError):
+        client.receive()
     assert_mirrors(connect(running.address))
 
 
@@ -97,50 +110,59 @@ def test_the_client_names_a_request_that_is_too_large(serve, connect, assert_mir
     assert_mirrors(client)
 
 
-def replies_to_a_backlog(running, clients, each):
-    """Every reply, when all these requests have come while the backend was held up."""
-    running.backend.gate.clear()
-    first, *_ = clients
-    first.send(Kind.TILE, 0, request().data)
-    assert running.backend.entered.wait(10)
-    for client in clients:
-        for number in range(1, each + 1):
-            client.send(Kind.TILE, number, request().data)
-    assert not first.socket.poll(300)  # time for them to arrive
-    running.backend.gate.set()
-    return [first.receive(), *(client.receive() for client in clients for _ in range(each))]
-
-
-def causes(replies):
-    return {bytes(reply.body).decode() for reply in replies if reply.kind != Kind.TILE}
-
-
-def test_a_client_past_its_window_is_refused(serve, raw):
+def test_forty_clients_at_once_all_get_their_turn(serve, connect, logits):
     running = serve()
-    replies = replies_to_a_backlog(running, [raw(running.address)], protocol.WINDOW)
-    assert sorted(reply.number for reply in replies) == list(range(protocol.WINDOW + 1))
-    assert causes(replies) == {"a client may have only 4 requests unanswered"}
-    assert running.backend.tiles == protocol.WINDOW
+    inputs = [logits(300, 4000) for _ in range(40)]
+    with ThreadPoolExecutor(len(inputs)) as pool:
+        results = pool.map(lambda rows: connect(running.address, timeout=60).run(rows), inputs)
+        np.testing.assert_array_equal(list(results), inputs)
 
 
-def test_a_full_queue_refuses_the_rest(serve, raw):
-    running = serve()
-    clients = [raw(running.address) for _ in range(inbox.MAX_WAITING)]
-    replies = replies_to_a_backlog(running, clients, 2)
-    assert causes(replies) == {"the server is busy: 128 requests are waiting"}
-    assert running.backend.tiles == sum(reply.kind == Kind.TILE for reply in replies)
+def test_a_client_of_a_full_server_waits_for_a_place(serve, connect, monkeypatch, assert_mirrors):
+    monkeypatch.setattr(protocol, "MAX_CLIENTS", 2)
+    address = serve().address
+    first, _ = connect(address), connect(address)
+    with pytest.raises(DeviceError, match=r"silent after 0\.3 s.* its 2 clients"):
+        connect(address, timeout=0.3)
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(connect, address)
+        first.close()
+        assert_mirrors(waiting.result())
+
+
+def flood(client, frame):
+    """Send requests, and read no reply, until the server takes no more."""
+    with suppress(TimeoutError):
+        for _ in range(100):
+            client.channel.send(frame, 0.1)
+        pytest.fail("the server reads on")
 
 
 def test_a_client_that_never_reads_holds_up_nobody(serve, raw, connect, assert_mirrors):
-    running, large = serve(), request(255, 1024)
-    good, deaf = connect(running.address), raw(running.address, rcvhwm=1, rcvbuf=4096)
-    for number in range(100):  # far more than the queues and the kernel's buffers hold
-        deaf.send(Kind.TILE, number, large.data)
-        assert_mirrors(good)
-    kept = 0
-    while deaf.socket.poll(500):
-        kept += deaf.receive().kind == Kind.TILE
-    assert 0 < kept < 60
+    running = serve()
+    deaf = raw(running.address)
+    flood(deaf, tile_frame(request(255, 1024)))
+    assert_mirrors(connect(running.address))
+    assert deaf.receive().kind == Kind.TILE
+
+
+def test_no_clients_can_take_the_server_past_its_stated_memory(serve_command, raw, dial):
+    def megabytes(name):
+        status = Path(f"/proc/{process.pid}/status").read_text()
+        return int(re.search(rf"{name}:\s*(\d+)", status)[1]) / 1000
+
+    process, announced = serve_command()
+    address, idle = announced["address"], megabytes("VmRSS")
+    # Rows of one logit have the largest reply. Masked ones cost the backend little time.
+    frame = rows_frame(*protocol.encode_rows(np.full((1 << 18, 1), -np.inf, "f2"), Config()))
+    clients = [raw(address) for _ in range(protocol.MAX_CLIENTS)]
+    for _ in range(100):
+        dial(address).sendall(bytes(20_000))
+    with ThreadPoolExecutor(len(clients)) as pool:
+        list(pool.map(lambda client: flood(client, frame), clients))
+    for client in clients:  # so that each has had a request in the server
+        assert client.receive().kind == Kind.ROWS
+    assert megabytes("VmHWM") - idle < protocol.MOST_ADDED_MB
 
 
 def test_a_client_that_dies_with_requests_waiting_holds_up_nobody(
@@ -152,24 +174,35 @@ def test_a_client_that_dies_with_requests_waiting_holds_up_nobody(
     for number in range(protocol.WINDOW):
         dying.send(Kind.TILE, number, request().data)
     assert running.backend.entered.wait(10)
-    dying.socket.close()
+    dying.channel.close()
     running.backend.gate.set()
     assert_mirrors(good)
 
 
-# ZMTP 3.0's greeting and READY command, then 10 bytes of a frame that announces 200.
-GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x00" + b"NULL".ljust(52, b"\0")
-HALF_A_FRAME = GREETING + b"\x04\x1c\x05READY\x0bSocket-Type\0\0\0\x06DEALER\x00\xc8" + bytes(10)
+GREETING = protocol.greeting(wants_key=False)
+# How ZeroMQ, which version 1 ran over, opens a connection.
+FIRST_VERSION = b"\xff" + bytes(7) + b"\x01\x7f"
 
 
 @pytest.mark.parametrize("with_key", [False, True])
 def test_peers_that_stall_or_speak_another_protocol_hold_up_nobody(
-    serve, connect, new_key, cleanup, assert_mirrors, with_key
+    serve, connect, new_key, dial, assert_mirrors, with_key
 ):
     key_file = new_key() if with_key else None
     running = serve(key_file=key_file)
-    for opening in (b"", GREETING[:5], HALF_A_FRAME, b"GET / HTTP/1.1\r\n\r\n", b"\xff" * 5000):
-        peer = cleanup.enter_context(socket.create_connection(("127.0.0.1", running.port), 10))
-        with suppress(ConnectionError):
-            peer.sendall(opening)
+    stalls = b"", GREETING[:2], GREETING + b"\x16\x03", GREETING + announcing(200) + bytes(10)
+    peers = []
+    for opening in (*stalls, b"GET / HTTP/1.1\r\n\r\n", b"\xff" * 5000):
+        peers.append(dial(running.address))
+        peers[-1].sendall(opening)
         assert_mirrors(connect(running.address, key_file=key_file))
+    for peer in peers:
+        peer.close()
+
+
+def test_a_client_of_the_first_version_is_told_of_this_one(serve, dial, caplog):
+    peer = dial(serve().address)
+    peer.sendall(FIRST_VERSION)
+    with peer.makefile("rb") as said:
+        assert said.read(len(protocol.TO_FIRST_VERSION))[-32:].startswith(b"QI\x02")
+    assert "protocol versions 1 and 2: install the same qiattn on both" in caplog.text

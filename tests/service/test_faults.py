@@ -1,22 +1,21 @@
 """Servers that fail, stall, die and come back: a tile is answered once, or the call raises."""
 
+import multiprocessing
 import socket
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import zmq
 
 from qiattn import Config, DeviceError, InputError, open_backend
-from qiattn.service import link, protocol
+from qiattn.service import protocol
 from qiattn.service.address import Address
 from qiattn.service.protocol import Kind
 
 
 def noticed(client):
     """Whether the news of a lost connection has reached the client."""
-    return lambda: not client._link.is_ready()
+    return lambda: not client._link.settle()
 
 
 @pytest.mark.parametrize("with_key", [False, True])
@@ -110,51 +109,54 @@ def test_a_backends_error_reaches_its_client(
     assert_mirrors(client, shape)
 
 
-def test_a_failed_tile_does_not_take_another_clients_with_it(serve, connect, logits, until):
-    running, rows = serve(), logits(3, 10)
-    unlucky, other = connect(running.address), connect(running.address)
-    mirror = running.backend.exchange
-
-    def fail_with_the_next_in_hand(jobs):
-        running.backend.exchange = mirror
-        next(jobs)
-        started.set()
-        until(lambda: running.server._inbox.collect() or running.server._inbox.waiting)
-        next(jobs)
-        raise DeviceError("the DMA hung")
-
-    started, running.backend.exchange = threading.Event(), fail_with_the_next_in_hand
-    with ThreadPoolExecutor(1) as pool:
-        failed = pool.submit(unlucky.run, rows + 1)
-        assert started.wait(10)
-        np.testing.assert_array_equal(other.run(rows), rows)
-        with pytest.raises(DeviceError, match="the DMA hung"):
-            failed.result()
-    assert running.backend.tiles == 1
+def test_a_listener_that_says_nothing_times_out(pretend):
+    with pytest.raises(DeviceError, match=r"is silent after 0\.2 s: it is not qiattn serve"):
+        open_backend(pretend[0], timeout=0.2)
 
 
-def test_a_listener_that_says_nothing_times_out(monkeypatch):
-    monkeypatch.setattr(link, "_CONNECT_MS", 200)
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        with pytest.raises(DeviceError, match=r"is silent after 0\.2 s: is qiattn serve running"):
-            open_backend(f"tcp://127.0.0.1:{silent.getsockname()[1]}")
+GREETING = protocol.greeting(wants_key=False)
 
 
 @pytest.mark.parametrize(
-    ("reply", "message"),
+    ("said", "message"),
     [
         (b"hello", "not one of qiattn's"),
-        (b"QI\x09" + bytes(29), "install the same qiattn on both"),
-        (protocol.encode(Kind.STATUS, 2, b"{}"), "answered out of turn"),
-        (protocol.encode(Kind.STATUS, 1, b"{}"), "did not describe itself"),
-        (protocol.encode(Kind.STATUS, 1, b"\xff"), "did not describe itself"),
+        (b"\xff" + bytes(8) + b"\x7f", "versions 1 and 2: install the same qiattn on both"),
+        (b"QI\x09\0", "versions 9 and 2"),
+        (GREETING + b"hello" * 7, "not one of qiattn's"),
+        (GREETING + protocol.encode(Kind.STATUS, 2, b"{}"), "answered out of turn"),
+        (GREETING + protocol.encode(Kind.STATUS, 1, b"{}"), "did not describe itself"),
+        (GREETING + protocol.encode(Kind.STATUS, 1, b"\xff"), "did not describe itself"),
     ],
 )
-def test_a_server_that_talks_nonsense_is_named(zmq_socket, connect, reply, message):
-    server = zmq_socket(zmq.ROUTER)
-    port = server.bind_to_random_port("tcp://127.0.0.1")
+def test_a_server_that_talks_nonsense_is_named(pretend, connect, said, message):
+    address, accept = pretend
     with ThreadPoolExecutor(1) as pool:
-        call = pool.submit(connect, f"tcp://127.0.0.1:{port}")
-        server.send_multipart([server.recv_multipart()[0], reply])
+        call = pool.submit(connect, address)
+        accept().sendall(said)
         with pytest.raises(DeviceError, match=message):
             call.result()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("with_key", [False, True])
+def test_a_forked_child_gets_a_connection_of_its_own(serve_command, connect, new_key, with_key):
+    key_file = new_key() if with_key else None
+    _, announced = serve_command(*[f"--key-file={key_file}"] * with_key)
+    client, ones = connect(announced["address"], key_file=key_file), np.ones((1, 1, 8))
+    cache = client.open_cache(heads=1, width=8, capacity=4)
+    cache.append(ones, ones)
+
+    def in_the_child():
+        assert client.run([0, 0], Config(iterations=0)).tolist() == [0.5, 0.5]
+        with pytest.raises(DeviceError, match="a fork: open a new one"):
+            cache.attend(ones[0])
+        cache.close()
+        client.close()
+
+    child = multiprocessing.get_context("fork").Process(target=in_the_child, daemon=True)
+    with client._exclusive():  # as if another thread were in a call
+        child.start()
+    child.join(30)
+    assert child.exitcode == 0
+    np.testing.assert_allclose(cache.attend(ones[0]), ones[0], atol=0.01)

@@ -1,14 +1,16 @@
 """Who may connect."""
 
+import platform
+import socket
+import ssl
+
 import pytest
-import zmq
 from click.testing import CliRunner
 
 from qiattn import DeviceError, InputError
 from qiattn.cli import main
-from qiattn.service import keys, link
+from qiattn.service import keys, link, protocol, tls
 from qiattn.service.address import Address
-from qiattn.service.protocol import Kind
 
 
 @pytest.fixture
@@ -25,7 +27,7 @@ def test_only_loopback_counts_as_this_machine():
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "0", "::"])
 def test_the_command_will_not_listen_elsewhere_without_a_key(host, default_key, monkeypatch):
-    monkeypatch.setattr(zmq.Socket, "bind", lambda *_: pytest.fail("it listened"))
+    monkeypatch.setattr(socket, "create_server", lambda *_, **__: pytest.fail("it listened"))
     result = CliRunner().invoke(main, ["serve", "--backend=model", f"--host={host}", "--port=0"])
     assert result.exit_code == 1
     assert result.output.endswith(f"and there is none at {default_key}: run qiattn keygen\n")
@@ -58,22 +60,48 @@ def test_a_wrong_key_or_none_is_refused(serve, connect, new_key, default_key, as
     assert_mirrors(connect(running.address, key_file=str(key)))
 
 
-def test_the_public_half_alone_is_refused(serve, raw, new_key):
+def keyed(connection, context):
+    connection.sendall(protocol.greeting(wants_key=False))
+    assert protocol.read_greeting(connection)
+    return context.wrap_socket(connection)
+
+
+def test_a_client_that_trusts_the_server_but_has_no_key_is_refused(serve, dial, new_key):
+    trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    trusting.check_hostname, trusting.verify_mode = False, ssl.CERT_NONE
+    with pytest.raises(OSError, match=r"(?i)alert|reset|eof"):
+        keyed(dial(serve(key_file=new_key()).address), trusting)
+
+
+@pytest.mark.parametrize(("machine", "cipher"), [("armv7l", "CHACHA20"), ("x86_64", "AES128-GCM")])
+def test_the_cipher_suits_the_servers_processor(serve, dial, new_key, monkeypatch, machine, cipher):
     path = new_key()
-    running, key, other = serve(key_file=path), keys.load(path), keys.load(new_key("other"))
-    stranger, friend = (
-        raw(
-            running.address,
-            curve_serverkey=key.public,
-            curve_publickey=own.public,
-            curve_secretkey=own.secret,
-        )
-        for own in (other, key)
-    )
-    stranger.send(Kind.STATUS, 1)
-    friend.send(Kind.STATUS, 1)
-    assert friend.receive().kind == Kind.STATUS
-    assert not stranger.socket.poll(300)
+    monkeypatch.setattr(platform, "machine", lambda: "x86_64")
+    context = tls.context(keys.load(path), server=False)
+    monkeypatch.setattr(platform, "machine", lambda: machine)
+    with keyed(dial(serve(key_file=path).address), context) as connection:
+        assert cipher in connection.cipher()[0]
+
+
+def test_a_key_named_in_the_environment_is_required_on_loopback(
+    serve, connect, new_key, monkeypatch, assert_mirrors, tmp_path
+):
+    monkeypatch.setenv("QIATTN_KEY_FILE", str(tmp_path / "named"))
+    with pytest.raises(InputError, match="QIATTN_KEY_FILE needs a key"):
+        serve()
+    new_key("named")
+    running = serve()
+    assert_mirrors(connect(running.address))
+    monkeypatch.delenv("QIATTN_KEY_FILE")
+    with pytest.raises(DeviceError, match="needs its key"):
+        connect(running.address)
+
+
+def test_a_key_file_of_the_first_release_still_works(serve, connect, tmp_path, assert_mirrors):
+    path = tmp_path / "released"
+    path.write_text(f"qiattn-key-1 {'0123456789abcdef' * 4}\n")
+    path.chmod(0o600)
+    assert_mirrors(connect(serve(key_file=path).address, key_file=path))
 
 
 def test_a_client_with_a_key_refuses_a_server_without(serve, connect, new_key):
@@ -106,7 +134,7 @@ def test_a_key_survives_an_editor(new_key):
     key = keys.load(path)
     path.write_bytes(b"\xef\xbb\xbf\r\n" + path.read_bytes().upper().replace(b"\n", b"\r\n\r\n"))
     assert keys.load(path) == key
-    assert key.secret.decode() not in repr(key)
+    assert repr(key) == "Key(...)"
 
 
 @pytest.mark.parametrize(

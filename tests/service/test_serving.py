@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import zmq
 from click.testing import CliRunner
 
 import qiattn.service
@@ -45,24 +44,18 @@ def test_a_layers_decode_step_is_one_round_trip(serve, connect, assert_mirrors, 
     assert sent == [Kind.TILE, Kind.TILE]  # one request and its reply
 
 
-def test_a_window_of_tiles_is_sent_before_any_reply(serve, connect, zmq_socket, logits):
-    running, relay, onward = serve(), zmq_socket(zmq.ROUTER), zmq_socket(zmq.DEALER)
-    onward.connect(running.address)
-    address = f"tcp://127.0.0.1:{relay.bind_to_random_port('tcp://127.0.0.1')}"
-    rows = logits(63 * (protocol.WINDOW + 1), 4096)
-
-    def pass_on(peer, request):
-        onward.send(request)
-        relay.send_multipart([peer, onward.recv()])
-
+def test_a_window_of_tiles_is_sent_before_any_reply(serve, connect, logits, until):
+    running, rows = serve(), logits(20 * (protocol.WINDOW + 1), 40)
+    running.backend.tile_logits = 20 * 44
+    client = connect(running.address)
+    running.backend.gate.clear()
     with ThreadPoolExecutor(1) as pool:
-        call = pool.submit(lambda: connect(address).run(rows))
-        pass_on(*relay.recv_multipart())  # the status
-        held = [relay.recv_multipart() for _ in range(protocol.WINDOW)]
-        assert not relay.poll(100)  # and no more than a window
-        for message in held:
-            pass_on(*message)
-        pass_on(*relay.recv_multipart())
+        call = pool.submit(client.run, rows)
+        until(lambda: client._link.unanswered == protocol.WINDOW)
+        with pytest.raises(TimeoutError):
+            call.result(0.1)
+        assert client._link.unanswered == protocol.WINDOW
+        running.backend.gate.set()
         np.testing.assert_array_equal(call.result(), rows)
 
 
@@ -106,8 +99,8 @@ def test_nothing_is_pickled():
     for path in Path(qiattn.service.__file__).parent.glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             names |= {getattr(node, field, None) for field in ("id", "attr", "name", "module")}
-    assert "zmq" in names
-    assert not names & {"pickle", "marshal", "send_pyobj", "recv_pyobj", "eval", "exec"}
+    assert "ssl" in names
+    assert not names & {"pickle", "marshal", "eval", "exec"}
 
 
 def test_clients_at_once_each_get_their_own_answers(serve, connect, logits):

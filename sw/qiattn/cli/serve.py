@@ -8,7 +8,7 @@ import click
 
 from qiattn.backends import open_backend
 from qiattn.cli.options import FILE, json_option, those_given
-from qiattn.service.address import DEFAULT_HOST, DEFAULT_PORT
+from qiattn.service.address import DEFAULT_CACHE_MB, DEFAULT_HOST, DEFAULT_PORT
 
 
 @click.command()
@@ -17,16 +17,29 @@ from qiattn.service.address import DEFAULT_HOST, DEFAULT_PORT
 @click.option("--host", default=DEFAULT_HOST, help="Where to listen. Beyond loopback needs a key.")
 @click.option("--port", type=click.IntRange(0, 65535), default=DEFAULT_PORT, help="0 picks one.")
 @click.option("--key-file", type=FILE, help="Require this key, on loopback too.")
+@click.option(
+    "--cache-memory",
+    type=click.IntRange(min=0),
+    default=DEFAULT_CACHE_MB,
+    help="The most megabytes for all clients' caches.",
+)
 @json_option
 def serve(
-    backend: str, lanes: int | None, host: str, port: int, key_file: Path | None, as_json: bool
+    backend: str,
+    lanes: int | None,
+    host: str,
+    port: int,
+    key_file: Path | None,
+    cache_memory: int,
+    as_json: bool,
 ) -> None:
     """Serve a backend as tcp://HOST:PORT, until Ctrl-C."""
     from qiattn.service.server import Server
 
     options = those_given({"lanes": lanes})
     # The port first: a second server must fail before it reprograms the first one's board.
-    with Server(host, port, key_file) as server, open_backend(backend, **options) as opened:
+    server = Server(host, port, key_file, cache_memory * 10**6)
+    with server, open_backend(backend, **options) as opened:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: server.stop())
         key = server.key_file and str(server.key_file)

@@ -7,7 +7,7 @@ from importlib import metadata
 from qiattn import __version__
 
 _PACKAGES = (
-    *("numpy", "pyzmq", "pynq", "torch", "triton", "transformers"),
+    *("numpy", "cryptography", "pynq", "torch", "triton", "transformers"),
     *("amaranth", "cocotb", "matplotlib"),
 )
 

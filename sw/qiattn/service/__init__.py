@@ -1,1 +1,1 @@
-"""A backend over the network: ``qiattn serve`` and its ``tcp://`` client, on ZeroMQ."""
+"""A backend for other processes and machines: the server, its client, and their protocol."""

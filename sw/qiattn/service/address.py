@@ -1,4 +1,4 @@
-"""Where a server listens."""
+"""Where a server listens, and its other defaults."""
 
 import ipaddress
 import socket
@@ -9,6 +9,7 @@ from qiattn.errors import InputError
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 7020
+DEFAULT_CACHE_MB = 1000
 
 
 class Address(NamedTuple):

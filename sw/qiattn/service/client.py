@@ -1,6 +1,9 @@
 """The ``tcp://`` backend."""
 
 import json
+import os
+import threading
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from numbers import Real
@@ -19,6 +22,7 @@ from qiattn.service import protocol
 from qiattn.service.address import Address
 from qiattn.service.link import Link, connect
 from qiattn.service.protocol import Buffer, Kind
+from qiattn.service.remote_engine import RemoteEngine
 
 _MAX_TIMEOUT_S = 86_400
 
@@ -29,7 +33,7 @@ class TcpBackend(TiledBackend):
     Args:
         address: ``tcp://HOST:PORT``.
         key_file: the server's key, if it is not in the default place.
-        timeout: the most seconds to wait for one reply.
+        timeout: the most seconds to wait for one reply, or for a place at a full server.
 
     Attributes:
         served: the name of the server's backend, whose ``fixed_point``, ``simulated`` and
@@ -52,12 +56,19 @@ class TcpBackend(TiledBackend):
         self._server_totals: dict[str, int] = {}
         self._totals = attrs.asdict(Counters())
         self._connect()
+        # Through a weak reference, so that dropping the backend ends its connection at once.
+        own = weakref.proxy(self)
+        self.engine = RemoteEngine(lambda: own._ready_link(), lambda *given: own._pipeline(*given))
+        _OPEN.add(self)
 
     def counters(self) -> Counters:
-        """What the server's backend has counted since this client opened, for all its clients."""
+        """What the server's backend has counted since this client opened, for all its clients.
+
+        The tokens and bytes of the search are this client's alone.
+        """
         with self._exclusive():
             self._read_status(self._ready_link())
-            return Counters(**self._totals)
+            return self._with_steps(self._totals)
 
     def timings(self) -> Timings:
         with self._exclusive():
@@ -69,7 +80,8 @@ class TcpBackend(TiledBackend):
             self._link.close()
 
     def exchange(self, jobs: Iterable[Job]) -> Iterator[np.ndarray]:
-        for body in self._pipeline(Kind.TILE, ((job.request.data,) for job in jobs)):
+        bodies = ((job.request.data,) for job in jobs)
+        for body in self._pipeline(self._ready_link(), Kind.TILE, bodies):
             yield np.frombuffer(body, np.uint16, len(body) // 2)
 
     def _compute_spans(self, rows: np.ndarray, spans: Sequence[Span]) -> Result:
@@ -94,19 +106,25 @@ class TcpBackend(TiledBackend):
                 yield protocol.encode_rows(half[:, :width], config)
 
         result = Result.zeros(rows.shape)
-        for (part, _), body in zip(parts, self._pipeline(Kind.ROWS, bodies()), strict=True):
+        replies = self._pipeline(self._link, Kind.ROWS, bodies())
+        for (part, _), body in zip(parts, replies, strict=True):
             probs = result.probs[part, : awaited.popleft()]
             probs[:], result.steps[part] = protocol.decode_result(body, probs.shape)
         return result
 
-    def _pipeline(self, kind: Kind, bodies: Iterable[tuple[Buffer, ...]]) -> Iterator[memoryview]:
+    def _pipeline(
+        self,
+        link: Link,
+        kind: Kind,
+        bodies: Iterable[tuple[Buffer, ...]],
+        window: int = protocol.WINDOW,
+    ) -> Iterator[memoryview]:
         """Each request's reply, with a window of requests on their way meanwhile."""
-        link = self._ready_link()
         for body in bodies:
             start = perf_counter()
             link.send(kind, *body)
             self._timings.waiting_s += perf_counter() - start
-            if link.unanswered == protocol.WINDOW:
+            if link.unanswered == window:
                 yield self._receive(link)
         while link.unanswered:
             yield self._receive(link)
@@ -121,9 +139,9 @@ class TcpBackend(TiledBackend):
         return reply.body
 
     def _ready_link(self) -> Link:
-        """The link, made anew if it broke or a call was cut short, so no stale reply is taken."""
+        """The link, made anew if it broke. No reply to an earlier call is left on it."""
         self._check_open()
-        if not self._link.is_ready():
+        if not self._link.settle():
             self._link.close()
             self._connect()
         return self._link
@@ -158,3 +176,17 @@ class TcpBackend(TiledBackend):
             for name, total in totals.items():
                 self._totals[name] += total - self._server_totals[name]
         self._instance, self._server_totals = instance, totals
+
+
+_OPEN: "weakref.WeakSet[TcpBackend]" = weakref.WeakSet()
+
+
+def _leave_links_to_the_parent() -> None:
+    """A forked child connects afresh. A thread that held a lock was not copied, to release it."""
+    for backend in _OPEN:
+        backend._link.close()
+        backend._lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_links_to_the_parent)

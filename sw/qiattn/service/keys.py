@@ -1,4 +1,4 @@
-"""The key that a server and its clients share: a CurveZMQ key pair, stored as its secret half."""
+"""The key that a server and its clients share: 32 random bytes."""
 
 import os
 import re
@@ -6,10 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-import zmq
-from zmq.utils import z85
-
-from qiattn.errors import InputError, MissingToolError
+from qiattn.errors import InputError
 from qiattn.files import check_writable
 
 _FORMAT = "qiattn-key-1"
@@ -18,13 +15,17 @@ _MAX_FILE_CHARACTERS = 4096
 
 
 class Key(NamedTuple):
-    """Both halves, in the text form that ZeroMQ takes."""
+    """Its bytes."""
 
-    public: bytes
     secret: bytes
 
     def __repr__(self) -> str:
         return "Key(...)"  # tracebacks get pasted into reports
+
+
+def is_named() -> bool:
+    """Whether the environment names a key, which a server then requires on loopback too."""
+    return bool(os.environ.get("QIATTN_KEY_FILE"))
 
 
 def default_path() -> Path:
@@ -58,7 +59,4 @@ def load(path: Path) -> Key:
         raise InputError(f"{path} is not a key made by qiattn keygen ({_FORMAT})")
     if os.name == "posix" and mode & 0o077:
         raise InputError(f"other users have access to the key: run chmod 600 {path}")
-    if not zmq.has("curve"):
-        raise MissingToolError("this pyzmq was built without CURVE, so it cannot use a key")
-    secret = z85.encode(bytes.fromhex(content[1]))
-    return Key(zmq.curve_public(secret), secret)
+    return Key(bytes.fromhex(content[1]))

@@ -1,140 +1,148 @@
-"""The client's end of the link: one connection, which is never used again after a fault."""
+"""The client's end of the link: one connection, which is never used again once it has broken."""
 
+import os
+import socket
+import ssl
 import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import zmq
-from zmq.utils.monitor import parse_monitor_message
-
 from qiattn.errors import DeviceError, InputError
-from qiattn.service import keys, polling, protocol
+from qiattn.service import keys, protocol
 from qiattn.service.address import Address
+from qiattn.service.channel import Channel
 from qiattn.service.protocol import Buffer, Kind
 
-_CONNECT_MS = 5000
-# A board that loses its power or its cable says nothing; TCP notices after this long.
-_SILENCE_S = 10
-_ENDED = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | zmq.EVENT_CONNECT_RETRIED
-
-
-class _RefusedError(DeviceError):
-    """Something listens there, and it ended the handshake."""
+_CONNECT_S = 5.0
 
 
 class Link:
     """Numbers its requests, and hands back their replies in order."""
 
-    def __init__(self, address: Address, key: keys.Key | None, timeout_s: float) -> None:
-        self._address = address
-        self._timeout_s = timeout_s
+    def __init__(self, address: Address, connection: socket.socket, timeout_s: float) -> None:
+        self._address, self._timeout_s = address, timeout_s
         self._sent = self._received = 0
         protocol.reuse_frame_memory()
-        socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-        self._socket = socket
-        socket.linger = 0
-        socket.ipv6 = address.is_ipv6
-        socket.reconnect_ivl = -1  # a new server may have another geometry: start afresh instead
-        socket.sndtimeo = 0
-        socket.maxmsgsize = protocol.MAX_BYTES
-        socket.tcp_keepalive = socket.tcp_keepalive_intvl = 1
-        socket.tcp_keepalive_idle = socket.tcp_keepalive_cnt = _SILENCE_S // 2
-        socket.tcp_maxrt = 1000 * _SILENCE_S
-        if key:
-            socket.curve_serverkey = socket.curve_publickey = key.public
-            socket.curve_secretkey = key.secret
-        self._monitor = socket.get_monitor_socket(_ENDED | zmq.EVENT_HANDSHAKE_SUCCEEDED)
-        self._events = [(self._monitor, zmq.POLLIN)]
-        self._anything = [(socket, zmq.POLLIN), *self._events]
-        self.close = weakref.finalize(self, _close, socket, self._monitor)
-        try:
-            socket.connect(str(address))
-            self._await_handshake()
-        except BaseException:
-            self.close()
-            raise
+        self._channel = Channel(connection)
+        self.close = weakref.finalize(self, _close, self._channel, os.getpid())
 
     @property
     def unanswered(self) -> int:
         """Requests whose replies have not been taken."""
         return self._sent - self._received
 
-    def is_ready(self) -> bool:
-        """Whether the connection stands, with no reply owed to an earlier call."""
-        return self.close.alive and not self.unanswered and not zmq.zmq_poll(self._events, 0)
+    def settle(self) -> bool:
+        """Drop the replies that are owed to an earlier call. Gives whether the link stands."""
+        try:
+            while self.close.alive and self.unanswered:
+                self._next()
+        except DeviceError:
+            return False
+        return self.close.alive and self._channel.is_quiet()
 
     def send(self, kind: Kind, *body: Buffer) -> None:
-        """Queue a request. This never waits."""
+        """Send a request, without waiting for its reply."""
         frame = protocol.encode(kind, self._sent + 1, *body)
-        if len(frame) > protocol.MAX_BYTES:  # the server would hang up, and give no cause
+        if len(frame) > protocol.MAX_BYTES:
             raise InputError(
                 f"a request of {len(frame)} bytes is too large: the limit is {protocol.MAX_BYTES}"
             )
-        self._sent += 1
-        try:
-            self._socket.send(frame)
-        except zmq.Again:
-            raise self._lost() from None
+        with self._closing_on_failure():
+            self._channel.send(frame, self._timeout_s, owed=self.unanswered)
+            self._sent += 1
 
     def receive(self) -> protocol.Message:
         """The reply to the oldest unanswered request."""
-        ready = polling.wait(self._anything, round(1000 * self._timeout_s))
-        if not ready:
-            raise DeviceError(f"{self._address} did not answer within {self._timeout_s:g} s")
-        if ready[0][0] is not self._socket:
-            raise self._lost()
-        try:
-            reply = protocol.decode(self._socket.recv(copy=False).buffer)
-        except InputError as error:
-            raise DeviceError(f"{self._address}: {error}") from error
+        reply = self._next()
         if reply.kind in (Kind.INPUT_ERROR, Kind.DEVICE_ERROR):
             cause = str(reply.body, "utf-8", "replace")
             if reply.kind == Kind.INPUT_ERROR:
                 raise InputError(cause)
             raise DeviceError(f"{self._address}: {cause}")
-        if reply.number != self._received + 1:
-            raise DeviceError(f"{self._address} answered out of turn")
-        self._received += 1
         return reply
 
-    def _lost(self) -> DeviceError:
-        return DeviceError(f"the connection to {self._address} was lost; the next call reconnects")
+    def _next(self) -> protocol.Message:
+        with self._closing_on_failure():
+            reply = self._channel.receive(self._timeout_s)
+            if reply.number != self._received + 1:
+                raise DeviceError(f"{self._address} answered out of turn")
+            self._received += 1
+        return reply
 
-    def _await_handshake(self) -> None:
-        question = "is qiattn serve running there?"
-        if not zmq.zmq_poll(self._events, _CONNECT_MS):
-            raise DeviceError(
-                f"{self._address} is silent after {_CONNECT_MS / 1000:g} s: {question}"
-            )
-        event = parse_monitor_message(self._monitor.recv_multipart())["event"]
-        if event == zmq.EVENT_DISCONNECTED:
-            raise _RefusedError
-        if event != zmq.EVENT_HANDSHAKE_SUCCEEDED:
-            raise DeviceError(f"cannot connect to {self._address}: {question}")
+    @contextmanager
+    def _closing_on_failure(self) -> Iterator[None]:
+        """After any failure, even Ctrl-C, it is not known how much of a message has passed."""
+        address = self._address
+        lost = f"the connection to {address} was lost; the next call reconnects"
+        if not self.close.alive:
+            raise DeviceError(lost)
+        try:
+            yield
+        except BaseException as error:
+            self.close()
+            if isinstance(error, TimeoutError) and not error.errno:
+                raise DeviceError(
+                    f"{address} did not answer within {self._timeout_s:g} s"
+                ) from None
+            if isinstance(error, InputError):
+                raise DeviceError(f"{address}: {error}") from error
+            if isinstance(error, OSError):
+                raise DeviceError(lost) from error
+            raise
 
 
 def connect(address: Address, key_file: Path | None, timeout_s: float) -> Link:
     """Connect with the key, or with none if the server is on this machine and wants none."""
-    resolved = address.resolve()
-    path = key_file or keys.default_path()
-    if key_file is None and resolved.is_loopback:
+    resolved, path = address.resolve(), key_file or keys.default_path()
+    may_be_plain = key_file is None and resolved.is_loopback
+    key = None if may_be_plain else _key(address, path)
+    with ExitStack() as on_failure:
         try:
-            return Link(resolved, None, timeout_s)
-        except _RefusedError:
-            pass
+            connection = on_failure.enter_context(socket.create_connection(resolved, _CONNECT_S))
+        except OSError as error:
+            raise DeviceError(
+                f"cannot connect to {address}: is qiattn serve running there?"
+            ) from error
+        connection.settimeout(timeout_s)
+        refusal = f"{address} refused the key in {path}: the server must use the same key file"
+        if _wants_key(address, connection):
+            from qiattn.service import tls
+
+            context = tls.context(key or _key(address, path), server=False)
+            try:
+                connection = context.wrap_socket(connection)
+            except ssl.SSLError:
+                raise DeviceError(refusal) from None
+            except OSError as error:
+                raise DeviceError(f"{address} broke off its handshake: {error}") from error
+        elif not may_be_plain:
+            raise DeviceError(refusal)
+        on_failure.pop_all()
+    return Link(resolved, connection, timeout_s)
+
+
+def _key(address: Address, path: Path) -> keys.Key:
     if not path.exists():
         raise DeviceError(
             f"a qiattn server at {address} needs its key: copy its key file to {path}"
         )
+    return keys.load(path)
+
+
+def _wants_key(address: Address, connection: socket.socket) -> bool:
     try:
-        return Link(resolved, keys.load(path), timeout_s)
-    except _RefusedError:
+        connection.sendall(protocol.greeting(wants_key=False))
+        return protocol.read_greeting(connection)
+    except TimeoutError:
         raise DeviceError(
-            f"{address} refused the key in {path}: the server must use the same key file"
+            f"{address} is silent after {connection.gettimeout():g} s: it is not qiattn serve, or "
+            f"it has its {protocol.MAX_CLIENTS} clients already"
         ) from None
+    except (OSError, InputError) as error:
+        raise DeviceError(f"{address}: {error}") from error
 
 
-def _close(socket: "zmq.Socket[bytes]", monitor: "zmq.Socket[bytes]") -> None:
-    if not socket.closed:
-        socket.disable_monitor()  # first, or ZeroMQ's thread could block on an event
-    monitor.close(linger=0)
-    socket.close()
+def _close(channel: Channel, owner: int) -> None:
+    # A forked child must not end its parent's connection.
+    channel.close(hang_up=os.getpid() == owner)

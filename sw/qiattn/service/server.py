@@ -3,8 +3,8 @@
 import json
 import logging
 import uuid
-from collections import deque
-from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 
@@ -12,72 +12,58 @@ import attrs
 
 from qiattn import kinds, tile
 from qiattn.backends.base import Backend
+from qiattn.backends.engine import Request
 from qiattn.backends.tiled import Job, TiledBackend
 from qiattn.errors import DeviceError, InputError, QiattnError
 from qiattn.service import protocol
-from qiattn.service.address import DEFAULT_HOST, DEFAULT_PORT, Address
-from qiattn.service.inbox import Inbox, Request
-from qiattn.service.protocol import Kind
+from qiattn.service.address import DEFAULT_CACHE_MB, DEFAULT_HOST, DEFAULT_PORT, Address
+from qiattn.service.channel import Channel
+from qiattn.service.holdings import Holdings
+from qiattn.service.listener import IDLE_S, Listener
+from qiattn.service.protocol import Buffer, Kind, Message
+from qiattn.service.turns import Turns
 
 _log = logging.getLogger(__name__)
-# How soon an idle server notices `stop`.
-_IDLE_MS = 100
+# A client that leaves a reply unread for this long is dropped.
+_UNREAD_S = 60.0
 
 
 class Server:
     """Listens from the moment that it is made, and answers while :meth:`run` runs.
 
-    One thread does everything in Python: a driver that polls its core holds the interpreter's
-    lock, and would delay a second thread's replies by milliseconds.
+    A client's thread reads one request, waits for its turn, runs it and sends its reply. So the
+    server holds at most one request and one reply for each, whatever the client does.
 
     Args:
         host: any address but a loopback one needs a key.
         port: 0 picks a free one; ``address`` has it.
         key_file: a key to require, on loopback too. Elsewhere the default one is used.
+        cache_bytes: the most that all clients' caches may take together.
     """
 
     def __init__(
-        self, host: str = DEFAULT_HOST, port: int = DEFAULT_PORT, key_file: Path | None = None
+        self,
+        host: str = DEFAULT_HOST,
+        port: int = DEFAULT_PORT,
+        key_file: Path | None = None,
+        cache_bytes: int = DEFAULT_CACHE_MB * 10**6,
     ) -> None:
-        self._inbox = Inbox(Address(host, port), key_file)
-        self.address = str(self._inbox.address)
-        self.key_file = self._inbox.key_file
-        self._stopping = False
-        self._instance = uuid.uuid4().hex
+        self._listener = Listener(Address(host, port), key_file)
+        self.address = str(self._listener.address)
+        self.key_file = self._listener.key_file
+        self._cache_bytes, self._turns = cache_bytes, Turns()
 
     def run(self, backend: Backend, name: str) -> None:
         """Serve ``backend`` until :meth:`stop`. Nothing else may use it meanwhile."""
-        inbox = self._inbox
-        tiled = backend if isinstance(backend, TiledBackend) and backend.takes_tiles else None
-        while not self._stopping:
-            inbox.collect(0 if inbox.waiting else _IDLE_MS)
-            if not inbox.waiting:
-                continue
-            if tiled and inbox.waiting[0].message.kind == Kind.TILE:
-                self._stream_tiles(tiled)
-                continue
-            request, started = inbox.waiting.popleft(), perf_counter()
-            try:
-                if request.message.kind == Kind.STATUS:
-                    body: tuple[protocol.Buffer, ...] = (self._status(backend, tiled, name),)
-                elif request.message.kind == Kind.ROWS:
-                    rows, config = protocol.decode_rows(request.message.body)
-                    body = protocol.encode_result(backend.run_with_status(rows, config))
-                else:
-                    kind = request.message.kind
-                    raise InputError(f"the {name} backend takes no request of kind {kind}")
-            except Exception as error:
-                self._fail(request, error)
-            else:
-                self._answer(request, started, *body)
+        self._listener.run(partial(self._serve, _Served(backend, name, self._cache_bytes)))
 
     def stop(self) -> None:
         """Make :meth:`run` return after the work in hand. Any thread or signal may call this."""
-        self._stopping = True
+        self._listener.stopping = True
 
     def close(self) -> None:
         """Stop listening, once :meth:`run` has returned."""
-        self._inbox.close()
+        self._listener.close()
 
     def __enter__(self) -> "Server":
         return self
@@ -85,54 +71,78 @@ class Server:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _stream_tiles(self, backend: TiledBackend) -> None:
-        """Run tiles in one exchange while any wait, so that the backend can prepare the next."""
-        waiting = self._inbox.waiting
-        handed: deque[tuple[Request, float]] = deque()
-        first, free_since = waiting[0], 0.0
-
-        def jobs() -> Iterator[Job]:
-            while waiting and waiting[0].message.kind == Kind.TILE and not self._stopping:
-                request = waiting.popleft()
-                try:
-                    job = _job(request.message.body, backend)
-                except InputError as error:
-                    self._fail(request, error)
-                    continue
-                handed.append((request, perf_counter()))
-                yield job
-                if handed and not waiting:
-                    self._inbox.collect()
-
+    def _serve(self, served: "_Served", client: Channel) -> None:
         try:
-            for reply in backend.exchange(jobs()):
-                request, at = handed.popleft()
-                free_since = self._answer(request, max(at, free_since), reply.data)
-        except Exception as error:
-            if handed:
-                self._fail(handed.popleft()[0], error)
-            elif waiting and waiting[0] is first:  # it failed before it took any
-                self._fail(waiting.popleft(), error)
-            # Tiles that were only being prepared are not to blame.
-            waiting.extendleft(request for request, _ in reversed(handed))
+            while not self._listener.stopping:
+                try:
+                    request = client.receive(IDLE_S)
+                except TimeoutError as error:
+                    if error.errno:  # TCP has given up on it
+                        raise
+                    continue
+                self._send(client, self._reply(served, client, request))
+                del request
+        except InputError as error:
+            self._send(client, _refusal(0, error))
+        finally:
+            if served.holdings:
+                with self._turns, suppress(DeviceError):
+                    served.holdings.free(client)
 
-    def _answer(self, request: Request, started: float, *body: protocol.Buffer) -> float:
-        finished = perf_counter()
-        # Looking first lets the inbox tell a client's own backlog from time behind others.
-        self._inbox.collect()
-        self._inbox.answer(request, *body, started=started, finished=finished)
-        return finished
+    def _reply(self, served: "_Served", client: Channel, request: Message) -> bytes:
+        arrived = perf_counter()
+        with self._turns:
+            started = perf_counter()
+            try:
+                body = served.answer(client, request)
+            except Exception as error:
+                return _refusal(request.number, error)
+            times = {"queue_s": started - arrived, "backend_s": perf_counter() - started}
+            # Within the turn, because a reply may lie in the backend's own buffer.
+            return protocol.encode(request.kind, request.number, *body, **times)
 
-    def _fail(self, request: Request, error: Exception) -> None:
-        if not isinstance(error, QiattnError):
-            _log.error("the backend failed", exc_info=error)
-            error = DeviceError(f"the backend failed: {type(error).__name__}: {error}")
-        self._inbox.fail(request, error)
+    def _send(self, client: Channel, frame: bytes) -> None:
+        client.send(frame, _UNREAD_S, given_up=lambda: self._listener.stopping)
 
-    def _status(self, backend: Backend, tiled: TiledBackend | None, name: str) -> bytes:
+
+class _Served:
+    """One backend, and what each kind of request means to it."""
+
+    def __init__(self, backend: Backend, name: str, cache_bytes: int) -> None:
+        self._backend, self._name, self._instance = backend, name, uuid.uuid4().hex
+        self._tiled = backend if isinstance(backend, TiledBackend) and backend.takes_tiles else None
+        self.holdings = backend.engine and Holdings(backend.engine, cache_bytes)
+
+    def answer(self, client: object, request: Message) -> tuple[Buffer, ...]:
+        kind, body, holdings = request.kind, request.body, self.holdings
+        if kind == Kind.TILE and self._tiled:
+            (reply,) = self._tiled.exchange([_job(body, self._tiled)])
+            return (reply.data,)
+        if kind == Kind.STATUS:
+            return (self._status(),)
+        if kind == Kind.ROWS:
+            rows, config = protocol.decode_rows(body)
+            return protocol.encode_result(self._backend.run_with_status(rows, config))
+        if kind == Kind.ENGINE and holdings:
+            replies = holdings.answer(client, protocol.decode_tiles(body))
+            return protocol.encode_tiles([Request(0, words) for words in replies])
+        if kind == Kind.FREE and holdings:
+            holdings.free(client, protocol.decode_numbers(body))
+            return ()
+        if kind == Kind.ALLOCATE and holdings:
+            pieces = holdings.allocate(client, protocol.decode_numbers(body))
+            return (protocol.encode_numbers(pieces),)
+        if kind == Kind.ALLOCATE:
+            raise InputError(
+                f"a served {self._name} backend keeps no cache: serve one with an engine"
+            )
+        raise InputError(f"the {self._name} backend takes no request of kind {kind}")
+
+    def _status(self) -> bytes:
+        backend, tiled = self._backend, self._tiled
         status = {
             "instance": self._instance,
-            "backend": name,
+            "backend": self._name,
             "fixed_point": backend.fixed_point,
             "simulated": backend.simulated,
             "lanes": tiled.geometry.lanes if tiled else None,
@@ -141,6 +151,14 @@ class Server:
             "counters": attrs.asdict(backend.counters()),
         }
         return json.dumps(status).encode()
+
+
+def _refusal(number: int, error: Exception) -> bytes:
+    if not isinstance(error, QiattnError):
+        _log.error("the backend failed", exc_info=error)
+        error = DeviceError(f"the backend failed: {type(error).__name__}: {error}")
+    kind = Kind.INPUT_ERROR if isinstance(error, InputError) else Kind.DEVICE_ERROR
+    return protocol.encode(kind, number, str(error).encode(errors="replace"))
 
 
 def _tile_logits(backend: TiledBackend) -> int:
