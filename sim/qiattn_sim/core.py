@@ -35,7 +35,7 @@ class Simulated:
     """A design just out of reset. Time passes only in :meth:`run` and in register accesses."""
 
     def __init__(self, library: Path, title: str, lanes: int) -> None:
-        self._title, self._lanes = title, lanes
+        self._title, self.lanes = title, lanes
         self._glue = glue = ctypes.CDLL(str(library))
         handle, word = ctypes.c_void_p, ctypes.c_uint32
         for function, result, arguments in (
@@ -76,8 +76,12 @@ class Simulated:
     @property
     def received(self) -> np.ndarray:
         """The words that have come since :meth:`receive`."""
-        lanes = self._lanes
+        lanes = self.lanes
         return self._sink[: (len(self._sink) // lanes - self._streams.sink_beats) * lanes]
+
+    def progress(self) -> int:
+        """A number that rises, now and then, for as long as it is working on a tile."""
+        return len(self.received) - int(self._streams.source_beats) + len(self._source)
 
     def native(self) -> tuple[object, ...]:
         """What C needs to clock it: its handle and streams, and the glue's run, read and write."""
@@ -88,14 +92,14 @@ class Simulated:
         """Offer the whole beats of a packet, in place of any that is still on offer."""
         self._source = np.ascontiguousarray(words, np.uint16)
         self._streams.source = self._source.ctypes.data
-        self._streams.source_beats = len(self._source) // self._lanes
+        self._streams.source_beats = len(self._source) // self.lanes
         self._streams.source_tlast = tlast
 
     def receive(self, words: int) -> None:
         """Be ready for one packet of at most this many words."""
         self._sink = np.empty(words, np.uint16)
         self._streams.sink = self._sink.ctypes.data
-        self._streams.sink_beats = words // self._lanes
+        self._streams.sink_beats = words // self.lanes
         self._streams.sink_ended = False
 
     def run(self, cycles: int) -> None:

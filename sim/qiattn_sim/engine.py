@@ -1,7 +1,6 @@
 """The Verilated engine, over a model of the board's DDR."""
 
 import ctypes
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -37,26 +36,29 @@ class _Memory(ctypes.Structure):
 
 
 class SimulatedEngine(Simulated):
-    """One engine, whose window is all of ``memory``. It starts with the stated timing.
+    """One engine. It starts with the stated timing.
 
     Args:
         memory: signed bytes, from address 0.
-        source: Verilog to use in place of the engine's own.
+        whole_window: open its window on all of that. Otherwise it is as after a reset.
     """
 
-    def __init__(self, memory: np.ndarray, source: Path | None = None) -> None:
-        super().__init__(build.library(build.ENGINE, source), "engine", tiles.LANES)
+    def __init__(self, memory: np.ndarray, *, whole_window: bool = True) -> None:
+        super().__init__(build.library(build.ENGINE), "engine", tiles.LANES)
         self._glue.sim_memory.restype = ctypes.POINTER(_Memory)
         self.memory = memory
         self.ddr = self._glue.sim_memory(ctypes.c_void_p(self._handle)).contents
         self.ddr.bytes, self.ddr.size = memory.ctypes.data, len(memory)
         self.set_timing(STATED_TIMING)
-        self.write(registers.WINDOW_STOP.offset, len(memory))
+        self.write(registers.WINDOW_STOP.offset, len(memory) * whole_window)
 
     def set_timing(self, timing: Timing) -> None:
         """Make the memory slower or faster. :meth:`answer` waits only as long as the bound."""
         self.ddr.latency, self.ddr.most_open = timing.latency, timing.most_open
         self.ddr.millibytes = round(1000 * timing.bytes_per_cycle)
+
+    def progress(self) -> int:
+        return super().progress() + read_counters(self.read, registers.COUNTERS)["bytes_read"]
 
     def answer(self, request: np.ndarray) -> np.ndarray:
         """The reply to a valid request."""

@@ -15,6 +15,7 @@ from qiattn.backends.tiled import Job
 from qiattn.board import design
 from qiattn.board.buffers import LARGEST_WORDS
 from qiattn.diagnostics.stimulus import random_config, random_rows
+from qiattn.engine import registers as engine_registers
 from qiattn.settings import quantise
 from qiattn_sim.board.device import SimulatedBoard, write_overlay
 from qiattn_sim.board.dma import Mishap
@@ -93,10 +94,10 @@ def test_the_largest_tile_fits(backend):
 
 
 @pytest.mark.parametrize("tiles", [1, 10])
-def test_a_tile_takes_seven_register_accesses(board, backend, tiles):
+def test_a_tile_takes_three_register_accesses(board, backend, tiles):
     before = board.accesses
     assert len(list(backend.exchange([job_for(logits(4, 50))] * tiles))) == tiles
-    assert board.accesses - before == 7 * tiles
+    assert board.accesses - before == 3 * tiles
 
 
 def test_the_processor_works_while_a_tile_runs(board, backend):
@@ -257,7 +258,7 @@ def test_the_simulation_shows_a_missed_cache_sync(board, backend, sync):
 
 def test_the_simulated_dma_serves_pynqs_own_driver(board, bit):
     overlay, rows = pynq.Overlay(str(bit)), logits(5, 40)
-    engine, job = getattr(overlay, design.DMA_CELL), job_for(rows)
+    engine, job = getattr(overlay, design.CORE_DMA.name), job_for(rows)
     request, reply = (pynq.allocate(len(job.request), np.uint16) for _ in range(2))
     request[:] = job.request
     for _ in range(2):
@@ -265,11 +266,7 @@ def test_the_simulated_dma_serves_pynqs_own_driver(board, bit):
         engine.sendchannel.transfer(request)
         engine.sendchannel.wait()
         engine.recvchannel.wait()
-        assert_answers(np.asarray(reply)[: engine.recvchannel.transferred // 2], rows)
-    engine.recvchannel.transfer(reply, nbytes=64)
-    engine.sendchannel.transfer(request)
-    with pytest.raises(RuntimeError, match="DMA"):
-        engine.recvchannel.wait()
+        assert_answers(np.asarray(reply)[: job.reply_words], rows)
 
 
 @pytest.mark.parametrize(
@@ -281,7 +278,7 @@ def test_the_simulated_dma_serves_pynqs_own_driver(board, bit):
     ],
 )
 def test_another_bitstream_is_refused(board, register, word, message):
-    board.forced[design.CORE_ADDRESS + register.offset] = word
+    board.forced[design.CORE.address + register.offset] = word
     with pytest.raises(DeviceError, match=message):
         qiattn.open_backend("pynq")
     board.forced.clear()
@@ -289,24 +286,24 @@ def test_another_bitstream_is_refused(board, register, word, message):
 
 
 def test_the_longest_row_is_the_cores(board):
-    board.forced[design.CORE_ADDRESS + registers.GEOMETRY.offset] = LANES << 16 | 100
+    board.forced[design.CORE.address + registers.GEOMETRY.offset] = LANES << 16 | 100
     with pytest.raises(InputError, match="the limit is 100"):
         qiattn.open_backend("pynq").run(np.zeros(101))
 
 
 def test_a_stale_hwh_is_refused_before_any_access(board):
-    board.cells[design.CORE_CELL]["phys_addr"] += design.ADDRESS_RANGE
-    with pytest.raises(DeviceError, match=f"hwh has no {design.CORE_CELL} at 0x43C00000"):
+    board.cells[design.CORE.name]["phys_addr"] += design.ADDRESS_RANGE
+    with pytest.raises(DeviceError, match=f"hwh has no {design.CORE.name} at 0x43C00000"):
         qiattn.open_backend("pynq")
     assert board.accesses == 0
 
 
 @pytest.mark.parametrize(
     ("parameter", "value", "message"),
-    [("c_sg_length_width", "14", "at most 16383 bytes"), ("c_include_sg", "1", "scatter-gather")],
+    [("c_sg_length_width", "14", "at most 16383 bytes"), ("c_include_sg", "0", "scatter-gather")],
 )
 def test_an_unfit_dma_is_refused(board, parameter, value, message):
-    board.cells[design.DMA_CELL]["parameters"][parameter] = value
+    board.cells[design.ENGINE_DMA.name]["parameters"][parameter] = value
     with pytest.raises(DeviceError, match=message):
         qiattn.open_backend("pynq")
 
@@ -345,3 +342,109 @@ def test_finding_the_overlay(board, bit, monkeypatch):
     bit.unlink()
     with pytest.raises(InputError, match=r"no overlay at qiattn\.bit or build/.*make bitstream"):
         qiattn.open_backend("pynq")
+
+
+def test_a_rebuilt_overlay_runs_at_its_own_clock(board, bit):
+    qiattn.open_backend("pynq").close()
+    write_overlay(bit.parent, 100)
+    with qiattn.open_backend("pynq") as backend:
+        assert backend.clock_mhz == pytest.approx(100)
+
+
+def test_a_clock_that_is_not_the_hwhs_is_refused(board, bit, monkeypatch):
+    qiattn.open_backend("pynq").close()
+    write_overlay(bit.parent, 100)
+    monkeypatch.setattr("qiattn.board.overlay.clear_global_state", lambda: None)
+    with pytest.raises(DeviceError, match=r"at 142\.857 MHz, but it was timed at 100"):
+        qiattn.open_backend("pynq")
+
+
+def test_a_bitstream_with_no_engine_is_refused(board):
+    board.forced[design.ENGINE.address + registers.ID.offset] = 0
+    with pytest.raises(DeviceError, match="no qiattn engine"):
+        qiattn.open_backend("pynq")
+
+
+KEYS, VALUES = np.random.default_rng(0).standard_normal((2, 2, 130, 64), np.float32)
+QUERIES = 3 * KEYS[:, 17]
+
+
+def filled(backend, capacity=200):
+    cache = backend.open_cache(heads=2, width=64, capacity=capacity)
+    cache.append(KEYS[:, :-3], VALUES[:, :-3])
+    cache.append(KEYS[:, -3:], VALUES[:, -3:])  # these travel with the next step
+    return cache
+
+
+def assert_attends(cache):
+    assert cache.attend(QUERIES).tobytes() == filled(model).attend(QUERIES).tobytes()
+
+
+def test_a_cache_is_modest_buffers_that_are_given_back(board, backend):
+    before = board.memory.used
+    with backend.open_cache(heads=4, width=128, capacity=16_384) as cache:
+        assert board.memory.used - before == cache.nbytes > 19_000_000
+        assert max(board.memory.sizes) < 5_000_000
+    assert board.memory.used == before
+    filled(backend)  # and dropped
+    gc.collect()
+    assert board.memory.used == before
+
+
+def test_a_cache_that_does_not_fit_is_refused_with_the_figures(board, backend):
+    kept, before = filled(backend), board.memory.used
+    free = (board.memory.capacity - before) // 1024 * 1024
+    with pytest.raises(InputError, match=f"needs 155,721,728 bytes, and {free:,} are .* cma=288M"):
+        backend.open_cache(heads=32, width=128, capacity=16_384)
+    assert board.memory.used == before
+    assert_attends(kept)
+
+
+def test_a_new_cache_holds_nothing_of_an_earlier_one(board, backend):
+    def stored(cache):
+        ((piece, _),) = cache._pieces
+        start = backend.engine._held[piece].physical_address
+        return start, board.memory.stored[start:][: cache.nbytes].any()
+
+    with filled(backend) as earlier:
+        start, is_written = stored(earlier)
+    assert is_written
+    assert stored(backend.open_cache(heads=2, width=64, capacity=200)) == (start, False)
+
+
+def test_the_window_is_only_the_cache_in_hand(board, backend):
+    first, second = filled(backend), filled(backend, 1000)
+    engine = backend._fabric.engine.registers
+    for cache in (first, second, first):
+        assert_attends(cache)
+        ends = [engine_registers.WINDOW_START.offset, engine_registers.WINDOW_STOP.offset]
+        assert np.diff([engine.read(offset) for offset in ends]) == cache.nbytes
+
+
+@pytest.mark.parametrize("mishap", sorted(set(Mishap) - {Mishap.STUCK_RESET}, key=str))
+def test_a_step_that_meets_a_mishap_raises_and_can_be_repeated(board, backend, mishap):
+    cache, other = filled(backend), filled(backend)
+    board.mishaps.add(mishap)
+    with pytest.raises(DeviceError):
+        cache.attend(QUERIES)
+    assert_works(backend)
+    assert_attends(cache)
+    assert_attends(other)
+
+
+def test_after_the_overlay_is_reloaded_an_old_handle_raises(board, backend, bit):
+    stale = filled(backend)
+    pynq.Overlay(str(bit))
+    for _ in range(2):
+        with pytest.raises(DeviceError, match="the overlay was reloaded or reset: open a new one"):
+            stale.attend(QUERIES)
+        assert_attends(filled(backend))
+    assert_works(backend)
+
+
+def test_closing_the_backend_frees_its_caches(board, backend):
+    cache = filled(backend)
+    backend.close()
+    assert board.memory.used == 0
+    with pytest.raises(DeviceError, match="closed"):
+        cache.attend(QUERIES)

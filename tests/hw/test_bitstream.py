@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -17,24 +18,29 @@ import pytest
 from click.testing import CliRunner
 
 from qiattn.board import design
+from qiattn.board.handoff import read as read_handoff
 from qiattn.errors import InputError, QiattnError
 from qiattn_hw import tools
 from qiattn_hw.bitstream import boards, handoff, wrapper
 from qiattn_hw.bitstream.__main__ import main
 from qiattn_sim.build import WAIVERS
 
-CORE, DMA = design.CORE_CELL, design.DMA_CELL
+CORE, DMA, ENGINE, ENGINE_DMA = (cell.name for cell in design.CELLS)
+TOPS = {handoff.CORE_MODULE: "qiattn_core", handoff.ENGINE_MODULE: "qiattn_engine"}
 COMMAND = [sys.executable, "-m", "qiattn_hw.bitstream"]
 PRODUCTS = ["qiattn.bit", "qiattn.hwh", "qiattn.json"]
 
 # The pins of AMD's IP that this design must connect, as PYNQ's base.tcl spells them.
 IP_PINS = {
-    "processing_system7": "DDR FIXED_IO FCLK_CLK0 FCLK_RESET0_N IRQ_F2P M_AXI_GP0 M_AXI_GP0_ACLK"
-    " S_AXI_HP0 S_AXI_HP0_ACLK S_AXI_HP2 S_AXI_HP2_ACLK",
+    "processing_system7": "DDR FIXED_IO FCLK_CLK0 FCLK_CLK1 FCLK_RESET0_N IRQ_F2P M_AXI_GP0"
+    " M_AXI_GP0_ACLK" + "".join(f" S_AXI_HP{n} S_AXI_HP{n}_ACLK" for n in range(4)),
     "proc_sys_reset": "slowest_sync_clk ext_reset_in interconnect_aresetn peripheral_aresetn",
     "axi_dma": "S_AXI_LITE M_AXI_MM2S M_AXI_S2MM M_AXIS_MM2S S_AXIS_S2MM s_axi_lite_aclk"
-    " m_axi_mm2s_aclk m_axi_s2mm_aclk axi_resetn mm2s_introut s2mm_introut",
-    "axi_interconnect": "ACLK ARESETN S00_AXI S00_ACLK S00_ARESETN",
+    " m_axi_mm2s_aclk m_axi_s2mm_aclk axi_resetn mm2s_introut s2mm_introut M_AXI_SG m_axi_sg_aclk"
+    " mm2s_prmry_reset_out_n s2mm_prmry_reset_out_n",
+    "axis_dwidth_converter": "aclk aresetn S_AXIS M_AXIS",
+    "xlconstant": "dout",
+    "axi_interconnect": "ACLK ARESETN",
     "xlconcat": "dout",
 }
 
@@ -62,7 +68,7 @@ class Built:
         self.folder = checkout / "build"
         self.work = self.folder / "qiattn.vivado"
         self.record = [row.split("\t") for row in (self.work / "calls.tsv").read_text().split("\n")]
-        self.config = handoff.read(self.folder / "qiattn.hwh")
+        self.config = read_handoff(self.folder / "qiattn.hwh")
         self.wires, self.buses = self.calls("connect_bd_net"), self.calls("connect_bd_intf_net")
 
     def calls(self, command):
@@ -75,15 +81,18 @@ def built(tmp_path_factory, path_with_vivado):
 
 
 @pytest.fixture(scope="module")
-def module(built):
-    """The wrapper as Yosys reads it, around the ports of the generated core."""
-    script = (
-        f"read_verilog -lib qiattn_core.v; read_verilog {wrapper.MODULE}.v;"
-        f" hierarchy -check -top {wrapper.MODULE}; write_json ports.json"
-    )
-    tools.run([tools.find("yosys").path, "-q", "-p", script], cwd=built.work, timeout_s=120)
-    modules = json.loads((built.work / "ports.json").read_text())["modules"]
-    return modules[wrapper.MODULE] | {"core_ports": modules["qiattn_core"]["ports"]}
+def modules(built):
+    """Each wrapper as Yosys reads it, around the ports of the generated core or engine."""
+    found = {}
+    for name, top in TOPS.items():
+        script = (
+            f"read_verilog -lib {top}.v; read_verilog {name}.v;"
+            f" hierarchy -check -top {name}; write_json ports.json"
+        )
+        tools.run([tools.find("yosys").path, "-q", "-p", script], cwd=built.work, timeout_s=120)
+        read = json.loads((built.work / "ports.json").read_text())["modules"]
+        found[name] = read[name] | {"core_ports": read[top]["ports"]}
+    return found
 
 
 def interfaces(module):
@@ -168,82 +177,116 @@ def test_steps_run_in_order_with_no_ip_version_pinned(built):
     assert {call[3].count(":") for call in built.calls("create_bd_cell") if call[1] == "ip"} == {2}
 
 
-def test_every_pin_connected_exists_and_none_is_open(built, module):
+def test_every_pin_connected_exists_and_no_input_is_open(built, modules):
     pins = {call[-1] for call in built.calls("create_bd_intf_port")}
     for _, _, _, kind, cell in built.calls("create_bd_cell"):
         ip = kind.split(":")[-1]
-        names = [*interfaces(module)] if kind == wrapper.MODULE else IP_PINS[ip].split()
-        for index in range(int(built.config.get((cell, "NUM_MI"), 0))):
-            names += [f"M{index:02}_{pin}" for pin in ("AXI", "ACLK", "ARESETN")]
+        names = [*interfaces(modules[kind])] if kind in modules else IP_PINS[ip].split()
+        for side in "SM":
+            for index in range(int(built.config.get((cell, f"NUM_{side}I"), 0))):
+                names += [f"{side}{index:02}_{pin}" for pin in ("AXI", "ACLK", "ARESETN")]
         names += [f"In{index}" for index in range(int(built.config.get((cell, "NUM_PORTS"), 0)))]
         pins |= {f"{cell}/{name}" for name in names}
 
     ends = Counter([load for _, load in built.wires] + [end for bus in built.buses for end in bus])
-    assert {*ends, *(driver for driver, _ in built.wires)} == pins
+    unused = {f"{DMA}/{way}_prmry_reset_out_n" for way in ("mm2s", "s2mm")}
+    unused.add("control_reset/interconnect_aresetn")
+    assert {*ends, *(driver for driver, _ in built.wires)} == pins - unused
     assert set(ends.values()) == {1}
 
 
-def test_one_clock_and_its_resets_reach_everything(built):
+def test_only_the_dmas_registers_have_the_slower_clock(built):
     for driver, load in built.wires:
-        assert load.lower().endswith("clk") == (driver == "ps/FCLK_CLK0")
-        assert load.lower().endswith("resetn") == driver.startswith("reset/")
+        assert load.lower().endswith("clk") == driver.startswith("ps/FCLK_CLK")
+        assert load.lower().endswith("resetn") == ("reset" in driver)
+    slow = {load for driver, load in built.wires if driver == "ps/FCLK_CLK1"}
+    assert slow == {
+        "control_reset/slowest_sync_clk",
+        *(f"{dma}/s_axi_lite_aclk" for dma in (DMA, ENGINE_DMA)),
+        *(way_out.replace("AXI", "ACLK") for way_out, to in built.buses if "S_AXI_LITE" in to),
+    }
+    assert built.config["ps", "PCW_FCLK1_PERIPHERAL_DIVISOR0"] == "14"
 
 
-def test_data_goes_from_hp0_through_the_core_to_hp2(built):
+def test_the_engine_has_hp0_and_hp2_and_the_dmas_have_the_others(built):
     paths = {
         (master, slave)
         for master, entry in built.buses
         for way_out, slave in built.buses
-        if entry.endswith("/S00_AXI") and way_out.startswith(entry.replace("S00_AXI", "M"))
+        if re.search(r"/S0\d_AXI$", entry) and way_out.startswith(entry[:-7] + "M")
     }
+    dmas = DMA, ENGINE_DMA
     assert paths == {
-        ("ps/M_AXI_GP0", f"{CORE}/s_axi"),
-        ("ps/M_AXI_GP0", f"{DMA}/S_AXI_LITE"),
-        (f"{DMA}/M_AXI_MM2S", "ps/S_AXI_HP0"),
-        (f"{DMA}/M_AXI_S2MM", "ps/S_AXI_HP2"),
+        *(("ps/M_AXI_GP0", f"{unit}/s_axi") for unit in (CORE, ENGINE)),
+        *(("ps/M_AXI_GP0", f"{dma}/S_AXI_LITE") for dma in dmas),
+        *((f"{dma}/M_AXI_MM2S", "ps/S_AXI_HP1") for dma in dmas),
+        *((f"{dma}/M_AXI_{way}", "ps/S_AXI_HP3") for dma in dmas for way in ("S2MM", "SG")),
     }
-    assert [f"{DMA}/M_AXIS_MM2S", f"{CORE}/s_axis"] in built.buses
-    assert [f"{CORE}/m_axis", f"{DMA}/S_AXIS_S2MM"] in built.buses
+    assert set(map(tuple, built.buses)) >= {
+        (f"{ENGINE}/m_axi0", "ps/S_AXI_HP0"),
+        (f"{ENGINE}/m_axi1", "ps/S_AXI_HP2"),
+        (f"{DMA}/M_AXIS_MM2S", f"{CORE}/s_axis"),
+        (f"{CORE}/m_axis", f"{DMA}/S_AXIS_S2MM"),
+        (f"{ENGINE_DMA}/M_AXIS_MM2S", "widen/S_AXIS"),
+        ("widen/M_AXIS", f"{ENGINE}/s_axis"),
+        (f"{ENGINE}/m_axis", "narrow/S_AXIS"),
+        ("narrow/M_AXIS", f"{ENGINE_DMA}/S_AXIS_S2MM"),
+    }
 
 
-def test_addresses_widths_and_interrupts_are_the_drivers(built, module):
-    mapped = {c[6]: (c[5], int(c[1], 0), int(c[3], 0)) for c in built.calls("assign_bd_address")}
+def test_addresses_widths_and_interrupts_are_the_drivers(built, modules):
+    calls = built.calls("assign_bd_address")
+    mapped = {
+        (c[5], c[6].split("/")[c[6].startswith("ps/")], int(c[1], 0), int(c[3], 0)) for c in calls
+    }
+    ports = {"Data_MM2S": 1, "Data_S2MM": 3, "Data_SG": 3}
+    masters = {f"{dma}/{space}": n for dma in (DMA, ENGINE_DMA) for space, n in ports.items()}
+    masters |= {f"{ENGINE}/m_axi0": 0, f"{ENGINE}/m_axi1": 2}
     assert mapped == {
-        f"{CORE}/s_axi/reg0": ("ps/Data", design.CORE_ADDRESS, design.ADDRESS_RANGE),
-        f"{DMA}/S_AXI_LITE/Reg": ("ps/Data", design.DMA_ADDRESS, design.ADDRESS_RANGE),
-        "ps/S_AXI_HP0/HP0_DDR_LOWOCM": (f"{DMA}/Data_MM2S", 0, 512 << 20),
-        "ps/S_AXI_HP2/HP2_DDR_LOWOCM": (f"{DMA}/Data_S2MM", 0, 512 << 20),
+        *(("ps/Data", *cell, design.ADDRESS_RANGE) for cell in design.CELLS),
+        *((master, f"S_AXI_HP{port}", 0, 512 << 20) for master, port in masters.items()),
     }
-    buses = interfaces(module)
-    assert 1 << buses["s_axi"]["AWADDR"] == 1 << buses["s_axi"]["ARADDR"] == design.ADDRESS_RANGE
-    stream = {"TDATA": 64, "TKEEP": 8, "TLAST": 1, "TVALID": 1, "TREADY": 1}
-    assert buses["s_axis"] == buses["m_axis"] == stream
-    assert [v for (_, name), v in built.config.items() if name.endswith("DATA_WIDTH")] == ["64"] * 6
-    assert int(built.config[DMA, "C_SG_LENGTH_WIDTH"]) == design.DMA_LENGTH_BITS
-    assert {built.config[DMA, f"C_INCLUDE_{x}"] for x in ("SG", "MM2S_DRE", "S2MM_DRE")} == {"0"}
+    for module, bits in zip(modules.values(), (64, 128), strict=True):
+        buses = interfaces(module)
+        assert {1 << buses["s_axi"][name] for name in ("AWADDR", "ARADDR")} == {
+            design.ADDRESS_RANGE
+        }
+        stream = {"TDATA": bits, "TKEEP": bits // 8, "TLAST": 1, "TVALID": 1, "TREADY": 1}
+        assert buses["s_axis"] == buses["m_axis"] == stream
+    assert [v for (_, name), v in built.config.items() if name.endswith("DATA_WIDTH")] == [
+        "64"
+    ] * 12
+    sides = [(cell, f"{side}_TDATA_NUM_BYTES") for cell in ("widen", "narrow") for side in "SM"]
+    assert [built.config[side] for side in sides] == ["8", "16", "16", "8"]
 
-    lines = {f"{DMA}/mm2s_introut": "send", f"{DMA}/s2mm_introut": "receive", f"{CORE}/irq": "core"}
+    lines = {f"{CORE}/irq": "core", f"{ENGINE}/irq": "engine"}
+    for dma, prefix in ((DMA, ""), (ENGINE_DMA, "engine_")):
+        lines |= {f"{dma}/mm2s_introut": f"{prefix}send", f"{dma}/s2mm_introut": f"{prefix}receive"}
     numbers = {lines[pin]: 61 + int(load[-1]) for pin, load in built.wires if pin in lines}
     assert numbers == design.INTERRUPTS
     assert built.config["ps", "PCW_IRQ_F2P_MODE"] == "DIRECT"  # REVERSE would count down from 91
 
 
-def test_the_wrapper_passes_every_port_of_the_core_straight_through(module):
+@pytest.mark.parametrize(("name", "more"), [*zip(TOPS, ["", ":m_axi0:m_axi1"], strict=True)])
+def test_a_wrapper_passes_every_port_straight_through(modules, name, more):
+    module = modules[name]
     connections = module["cells"]["core"]["connections"]
     assert connections.keys() == module["core_ports"].keys()
-    for name, inner in module["core_ports"].items():
-        outer = module["ports"][name]
+    for port, inner in module["core_ports"].items():
+        outer = module["ports"][port]
         assert outer["direction"] == inner["direction"]
-        assert connections[name] == outer["bits"][: len(inner["bits"])]
+        assert connections[port] == outer["bits"][: len(inner["bits"])]
     assert module["ports"].keys() - connections == {"s_axi_awprot", "s_axi_arprot", "s_axis_tkeep"}
     clock = module["netnames"]["aclk"]["attributes"]["X_INTERFACE_PARAMETER"]
-    assert clock == "ASSOCIATED_BUSIF s_axis:m_axis:s_axi, ASSOCIATED_RESET aresetn"
+    assert clock == f"ASSOCIATED_BUSIF s_axis:m_axis:s_axi{more}, ASSOCIATED_RESET aresetn"
 
 
-def test_wrapper_and_core_elaborate_as_verilog_2005(built):
+@pytest.mark.parametrize("name", TOPS)
+def test_a_wrapper_and_its_design_elaborate_as_verilog_2005(built, name):
     command = [tools.find("verilator").path, "--lint-only", "-Wall", "+1364-2005ext+v", WAIVERS]
-    sources = built.calls("add_files")[0][-1].split()
-    command += ["--top-module", wrapper.MODULE, *sources]
+    sources = [f"{name}.v", f"{TOPS[name]}.v"]
+    assert set(sources) < set(built.calls("add_files")[0][-1].split())
+    command += ["--top-module", name, *sources]
     assert "%Warning" not in tools.run(command, cwd=built.work, timeout_s=120)
 
 
@@ -267,7 +310,7 @@ def test_another_board_clock_and_release_replace_the_earlier_build(run, tmp_path
     record = json.loads(result.stdout)
     assert record == json.loads((tmp_path / "qiattn.json").read_text())
     assert (record["board"], record["vivado"], record["clock_mhz"]) == ("pynq-z1", "2022.1", 100)
-    assert handoff.read(tmp_path / "qiattn.hwh")["ps", "PCW_FCLK0_PERIPHERAL_DIVISOR0"] == "10"
+    assert read_handoff(tmp_path / "qiattn.hwh")["ps", "PCW_FCLK0_PERIPHERAL_DIVISOR0"] == "10"
 
 
 @pytest.mark.parametrize(
@@ -304,7 +347,7 @@ def test_a_handoff_with_another_clock_or_address_is_refused(built, tmp_path):
     tree = ElementTree.parse(built.folder / "qiattn.hwh")
     tree.find(f".//MEMRANGE[@INSTANCE='{CORE}']").set("BASEVALUE", "0x40000000")
     tree.write(tmp_path / "moved.hwh")
-    with pytest.raises(QiattnError, match=f"is 0x40000000, not {design.CORE_ADDRESS:#x}"):
+    with pytest.raises(QiattnError, match=f"is 0x40000000, not {design.CORE.address:#x}"):
         handoff.check(tmp_path / "moved.hwh", boards.Clock(7))
 
 

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from qiattn.board.design import IO_PLL_MHZ
+from qiattn.board.design import CONTROL_CLOCK_MHZ, IO_PLL_MHZ
 from qiattn.errors import InputError
 
 #: The default comes first. The two have the same chip, crystal, PLL and DDR settings.
@@ -15,7 +15,7 @@ _TOLERANCE = 1.011
 
 
 class Clock(NamedTuple):
-    """FCLK0: the I/O PLL over ``divisor``. The second divisor stays at 1."""
+    """A fabric clock: the I/O PLL over ``divisor``. The second divisor stays at 1."""
 
     divisor: int
 
@@ -26,6 +26,14 @@ class Clock(NamedTuple):
     @property
     def period_ns(self) -> float:
         return 1000 * self.divisor / IO_PLL_MHZ
+
+    @property
+    def for_control(self) -> "Clock":
+        """That of the DMAs' registers, beside this one. It may not be the faster of the two.
+
+        It is this clock over a whole number, so that paths between the two have a whole period.
+        """
+        return Clock(self.divisor * math.ceil(self.mhz / CONTROL_CLOCK_MHZ))
 
 
 def clock_for(mhz: float) -> Clock:

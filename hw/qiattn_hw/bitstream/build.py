@@ -98,7 +98,7 @@ def _write_inputs(work: Path, clock: boards.Clock) -> None:
     from qiattn_hw.bitstream import wrapper  # Amaranth: a missing Vivado is reported without it
 
     sources = wrapper.sources()
-    settings = handoff.settings_script(clock, wrapper.MODULE, sources)
+    settings = handoff.settings_script(clock, sources)
     for name, text in (sources | {"settings.tcl": settings}).items():
         (work / name).write_text(text)
     for script in SCRIPTS.glob("*.tcl"):

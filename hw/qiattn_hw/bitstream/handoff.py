@@ -2,21 +2,25 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from xml.etree import ElementTree
 
 from qiattn.board import design
+from qiattn.board.handoff import read
+from qiattn.engine import tiles
 from qiattn.errors import QiattnError
 from qiattn_hw.bitstream import boards
 
+#: The wrappers' modules.
+CORE_MODULE, ENGINE_MODULE = "qiattn_axi", "qiattn_engine_axi"
 _STREAM_BITS = 16 * design.LANES
 _HP_BITS = 64
 
 
-def settings_script(clock: boards.Clock, module: str, sources: Iterable[str]) -> str:
+def settings_script(clock: boards.Clock, sources: Iterable[str]) -> str:
     """``settings.tcl``: the array that the scripts in hw/vivado read."""
     settings = {
         "overlay": design.OVERLAY,
-        "module": module,
+        "core_module": CORE_MODULE,
+        "engine_module": ENGINE_MODULE,
         "sources": " ".join(sources),
         "part": boards.PART,
         "crystal_mhz": design.CRYSTAL_MHZ,
@@ -24,15 +28,16 @@ def settings_script(clock: boards.Clock, module: str, sources: Iterable[str]) ->
         "divisor": clock.divisor,
         "clock_mhz": f"{clock.mhz:.6f}",
         "period_ns": clock.period_ns,
-        "core_cell": design.CORE_CELL,
-        "dma_cell": design.DMA_CELL,
-        "core_address": f"0x{design.CORE_ADDRESS:08X}",
-        "dma_address": f"0x{design.DMA_ADDRESS:08X}",
+        "control_divisor": clock.for_control.divisor,
+        "control_mhz": f"{clock.for_control.mhz:.6f}",
         "address_range": f"0x{design.ADDRESS_RANGE:08X}",
         "stream_bits": _STREAM_BITS,
+        "engine_stream_bits": 16 * tiles.LANES,
         "dma_length_bits": design.DMA_LENGTH_BITS,
         "interrupts": " ".join(f"{line} {number}" for line, number in design.INTERRUPTS.items()),
     }
+    for role, cell in zip(("core", "core_dma", "engine", "engine_dma"), design.CELLS, strict=True):
+        settings |= {f"{role}_cell": cell.name, f"{role}_address": f"0x{cell.address:08X}"}
     return "".join(f"set settings({name}) {{{value}}}\n" for name, value in settings.items())
 
 
@@ -45,17 +50,15 @@ def check(hwh: Path, clock: boards.Clock) -> None:
         ("ps", "PCW_IOPLL_CTRL_FBDIV"): design.IO_PLL_MULTIPLIER,
         ("ps", "PCW_FCLK0_PERIPHERAL_DIVISOR0"): clock.divisor,
         ("ps", "PCW_FCLK0_PERIPHERAL_DIVISOR1"): 1,
-        ("ps", "PCW_S_AXI_HP0_DATA_WIDTH"): _HP_BITS,
-        ("ps", "PCW_S_AXI_HP2_DATA_WIDTH"): _HP_BITS,
-        (design.DMA_CELL, "C_INCLUDE_SG"): 0,
-        (design.DMA_CELL, "C_SG_LENGTH_WIDTH"): design.DMA_LENGTH_BITS,
-        (design.DMA_CELL, "C_M_AXIS_MM2S_TDATA_WIDTH"): _STREAM_BITS,
-        (design.DMA_CELL, "C_S_AXIS_S2MM_TDATA_WIDTH"): _STREAM_BITS,
-        (design.DMA_CELL, "C_M_AXI_MM2S_DATA_WIDTH"): _STREAM_BITS,
-        (design.DMA_CELL, "C_M_AXI_S2MM_DATA_WIDTH"): _STREAM_BITS,
-        (design.DMA_CELL, "BASEVALUE"): design.DMA_ADDRESS,
-        (design.CORE_CELL, "BASEVALUE"): design.CORE_ADDRESS,
+        ("ps", "PCW_FCLK1_PERIPHERAL_DIVISOR0"): clock.for_control.divisor,
+        ("ps", "PCW_FCLK1_PERIPHERAL_DIVISOR1"): 1,
+        **{("ps", f"PCW_S_AXI_HP{port}_DATA_WIDTH"): _HP_BITS for port in range(4)},
+        **{(cell.name, "BASEVALUE"): cell.address for cell in design.CELLS},
     }
+    for dma in (design.CORE_DMA.name, design.ENGINE_DMA.name):
+        expected |= {(dma, "C_INCLUDE_SG"): 1, (dma, "C_SG_LENGTH_WIDTH"): design.DMA_LENGTH_BITS}
+        for bus in ("M_AXIS_MM2S_T", "S_AXIS_S2MM_T", "M_AXI_MM2S_", "M_AXI_S2MM_"):
+            expected[dma, f"C_{bus}DATA_WIDTH"] = _STREAM_BITS
     found = read(hwh)
     for (cell, name), value in expected.items():
         text = found.get((cell, name))
@@ -64,19 +67,3 @@ def check(hwh: Path, clock: boards.Clock) -> None:
                 f"Vivado did not build what was asked: in {hwh.name}, {name} of {cell} is "
                 f"{text or 'missing'}, not {value:{'#x' if name == 'BASEVALUE' else 'd'}}"
             )
-
-
-def read(hwh: Path) -> dict[tuple[str, str], str]:
-    """Each parameter, and each base address as ``BASEVALUE``, by cell and upper-case name."""
-    try:
-        root = ElementTree.parse(hwh)
-    except ElementTree.ParseError as error:
-        raise QiattnError(f"{hwh.name} is damaged: {error}") from error
-    found = {
-        (module.attrib["INSTANCE"], parameter.attrib["NAME"].upper()): parameter.get("VALUE", "")
-        for module in root.iter("MODULE")
-        for parameter in module.iterfind("PARAMETERS/PARAMETER")
-    }
-    for segment in root.iter("MEMRANGE"):
-        found[segment.attrib["INSTANCE"], "BASEVALUE"] = segment.attrib["BASEVALUE"]
-    return found

@@ -1,16 +1,16 @@
-"""An AXI DMA in simple mode, after PG021, on the two streams of the Verilated core."""
+"""An AXI DMA in scatter-gather mode, after PG021, on the streams of a Verilated design."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from qiattn.board import dma
 from qiattn_sim.board.memory import Memory
-from qiattn_sim.core import SimulatedCore
+from qiattn_sim.core import Simulated
 
 _CYCLES_PER_ACCESS = 16
-# Longer than the core is ever silent within a reply.
+# Longer than a design ever shows no progress within a tile.
 _QUIET_CYCLES = 1 << 15
 #: A receiver with no transfer set up still takes this many beats, and keeps them for the next.
 _EARLY_BEATS = 4
@@ -20,7 +20,7 @@ _NOTHING = np.empty(0, np.uint16)
 class Mishap(enum.Enum):
     """What can be made to go wrong. Each happens once, except the last."""
 
-    SILENCE = "the request never reaches the core"
+    SILENCE = "the request never arrives"
     EARLY_TLAST = "the request loses its last beat"
     MISSING_TLAST = "the request has no TLAST"
     SHORT_REPLY = "the reply loses its first beat"
@@ -33,35 +33,30 @@ class Mishap(enum.Enum):
 class _Channel:
     control: int = 0
     status: int = dma.HALTED
-    address: int = 0
-    length: int = 0
-    #: The memory of the transfer in hand.
-    words: np.ndarray | None = None
+    #: The address of the next descriptor to read.
+    current: int = 0
+    #: The descriptors of the transfer in hand, each with its buffer.
+    chain: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
 
     def fail(self, error: int) -> None:
-        self.control, self.status, self.words = 0, dma.HALTED | error, None
-
-    def complete(self) -> None:
-        self.status, self.words = dma.IDLE, None
+        self.control, self.status, self.chain = 0, dma.HALTED | error, []
 
 
 class SimulatedDma:
     """Simulation is slow, so a look at the receiver's status lasts until the streams stand still.
 
-    Until then a transfer has hardly begun, so a driver that touches its buffers is found out.
+    Until then a transfer has hardly begun, so a driver that touches its buffers is found out. Each
+    write of a tail must give one packet, after the last has ended.
     """
 
-    def __init__(
-        self, core: SimulatedCore, memory: Memory, length_bits: int, mishaps: set[Mishap]
-    ) -> None:
-        self._core, self._memory, self._mishaps = core, memory, mishaps
-        self._length_mask = (1 << length_bits) - 1
+    def __init__(self, design: Simulated, memory: Memory, mishaps: set[Mishap]) -> None:
+        self._design, self._memory, self._mishaps = design, memory, mishaps
         self._reset()
 
     @property
     def busy(self) -> bool:
         """Whether a transfer has begun and not ended."""
-        return self._sender.words is not None or self._receiver.words is not None
+        return bool(self._sender.chain or self._receiver.chain)
 
     def read(self, offset: int) -> int:
         """Read a register."""
@@ -70,8 +65,6 @@ class SimulatedDma:
         return {
             dma.CONTROL: dma.RESET if Mishap.STUCK_RESET in self._mishaps else channel.control,
             dma.STATUS: channel.status,
-            dma.ADDRESS: channel.address,
-            dma.LENGTH: channel.length,
         }.get(register, 0)
 
     def write(self, offset: int, value: int) -> None:
@@ -84,14 +77,12 @@ class SimulatedDma:
             if not channel.status & ~(dma.HALTED | dma.IDLE):
                 channel.control = value
                 channel.status = channel.status & dma.IDLE if value & dma.RUN else dma.HALTED
-        elif register == dma.ADDRESS:
-            channel.address = value
-        elif register == dma.LENGTH:
-            if channel.words is not None:
+        elif register == dma.CURRENT and channel.status & dma.HALTED:
+            channel.current = value
+        elif register == dma.TAIL and not channel.status & dma.HALTED:
+            if channel.chain:
                 raise RuntimeError("a transfer was started before the last one had ended")
-            channel.length = value & self._length_mask
-            if channel.length and not channel.status & dma.HALTED:
-                self._begin(channel)
+            self._begin(channel, value)
         self._advance(to_rest=False)
 
     def _decode(self, offset: int) -> tuple[_Channel, int]:
@@ -101,56 +92,85 @@ class SimulatedDma:
 
     def _reset(self) -> None:
         self._sender, self._receiver = _Channel(), _Channel()
-        self._core.send(_NOTHING)
+        self._design.send(_NOTHING)
         self._await_transfer()
 
     def _await_transfer(self) -> None:
         self._early = _NOTHING
-        self._core.receive(_EARLY_BEATS * self._core.geometry.lanes)
+        self._design.receive(_EARLY_BEATS * self._design.lanes)
 
     def _happens(self, mishap: Mishap) -> bool:
         happens = mishap in self._mishaps
         self._mishaps.discard(mishap)
         return happens
 
-    def _begin(self, channel: _Channel) -> None:
-        core, sending = self._core, channel is self._sender
-        lanes = core.geometry.lanes
-        if channel.address % (2 * lanes):
-            raise RuntimeError("without realignment, an unaligned transfer is undefined")
+    def _read_chain(self, channel: _Channel, tail: int) -> int:
+        """Gives the error, if there is one."""
+        while True:
+            address = channel.current
+            if (found := self._memory.at(address, 4 * dma.DESCRIPTOR_WORDS)) is None:
+                return dma.DECODE_ERROR << dma.DESCRIPTOR_ERROR_SHIFT
+            descriptor = found.view(np.uint32)
+            words = descriptor.tolist()
+            if words[dma.OUTCOME_WORD] & dma.COMPLETE:
+                return dma.INTERNAL_ERROR << dma.DESCRIPTOR_ERROR_SHIFT
+            start, size = words[dma.BUFFER_WORD], words[dma.ORDER_WORD] & dma.LENGTH_MASK
+            if start % 8 or address % found.nbytes:
+                raise RuntimeError("without realignment, an unaligned transfer is undefined")
+            if (buffer := self._memory.at(start, size)) is None or not size:
+                return dma.DECODE_ERROR if size else dma.INTERNAL_ERROR
+            channel.chain.append((descriptor, buffer))
+            channel.current = words[dma.NEXT_WORD]
+            if address == tail:
+                return 0
+
+    def _begin(self, channel: _Channel, tail: int) -> None:
+        design, sending = self._design, channel is self._sender
         channel.status = 0
-        channel.words = words = self._memory.at(channel.address, channel.length)
-        if words is None:
-            channel.fail(dma.DECODE_ERROR)
+        if error := self._read_chain(channel, tail):
+            channel.fail(error)
         elif self._happens(Mishap.READ_ERROR if sending else Mishap.WRITE_ERROR):
             channel.fail(dma.SLAVE_ERROR)
         elif not sending:
-            if not core.ended:
-                self._early = core.received.copy()
-                core.receive(max(len(words) - len(self._early), 0))
+            if not design.ended:
+                self._early = design.received.copy()
+                room = sum(len(buffer) for _, buffer in channel.chain)
+                design.receive(max(room - len(self._early), 0))
         elif not self._happens(Mishap.SILENCE):
-            words = words[:-lanes] if self._happens(Mishap.EARLY_TLAST) else words
-            core.send(words, tlast=not self._happens(Mishap.MISSING_TLAST))
+            buffers = [buffer for _, buffer in channel.chain]
+            words = np.concatenate(buffers) if len(buffers) > 1 else buffers[0]
+            words = words[: -design.lanes] if self._happens(Mishap.EARLY_TLAST) else words
+            ends = int(channel.chain[-1][0][dma.ORDER_WORD]) & dma.ENDS_PACKET
+            design.send(words, tlast=bool(ends) and not self._happens(Mishap.MISSING_TLAST))
 
     def _advance(self, *, to_rest: bool) -> None:
-        core, receiver = self._core, self._receiver
-        core.run(_CYCLES_PER_ACCESS)
-        if to_rest and receiver.words is not None:
+        design, sender = self._design, self._sender
+        design.run(_CYCLES_PER_ACCESS)
+        if to_rest and self._receiver.chain:
             before = -1
-            while not core.ended and before < (before := len(core.received)):
-                core.run(_QUIET_CYCLES)
-            self._deliver(receiver.words)
-        if self._sender.words is not None and not core.sending:
-            self._sender.complete()
+            while not design.ended and before < (before := design.progress()):
+                design.run(_QUIET_CYCLES)
+            self._deliver()
+        if sender.chain and not design.sending:
+            for descriptor, buffer in sender.chain:
+                descriptor[dma.OUTCOME_WORD] = dma.COMPLETE | buffer.nbytes
+            sender.status, sender.chain = dma.IDLE, []
 
-    def _deliver(self, room: np.ndarray) -> None:
-        packet = np.concatenate([self._early, self._core.received])
-        if len(packet) + (not self._core.ended) > len(room):
-            self._receiver.fail(dma.INTERNAL_ERROR)
-        elif self._core.ended:
-            if self._happens(Mishap.SHORT_REPLY):
-                packet = packet[self._core.geometry.lanes :]
-            room[: len(packet)] = packet
-            self._receiver.length = packet.nbytes
-            self._receiver.complete()
-            self._await_transfer()
+    def _deliver(self) -> None:
+        """A packet that outgrows its descriptors fills them, and then waits for more."""
+        design, receiver = self._design, self._receiver
+        packet = np.concatenate([self._early, design.received])
+        room = sum(len(buffer) for _, buffer in receiver.chain)
+        if not design.ended and len(packet) < room:
+            return
+        if self._happens(Mishap.SHORT_REPLY):
+            packet = packet[design.lanes :]
+        for descriptor, buffer in receiver.chain:
+            part, packet = packet[: len(buffer)], packet[len(buffer) :]
+            buffer[: len(part)] = part
+            ends = design.ended and not len(packet)
+            descriptor[dma.OUTCOME_WORD] = dma.COMPLETE | ends * dma.ENDS_PACKET | part.nbytes
+            if ends:
+                break
+        receiver.status, receiver.chain = dma.IDLE, []
+        self._await_transfer()

@@ -1,1 +1,1 @@
-"""The core on a PYNQ board: what the block design looks like, and its driver."""
+"""The core and the engine on a PYNQ board: what the block design looks like, and its driver."""
