@@ -4,6 +4,7 @@
 #define GLOBAL_TIMER_LOW 0xF8F00200u
 #define GLOBAL_TIMER_HIGH 0xF8F00204u
 #define GLOBAL_TIMER_CONTROL 0xF8F00208u
+#define PRESCALER_AT 8
 #define INTERRUPT_TARGETS 0xF8F01800u /* a byte for each line, with a bit for each processor */
 #define INTERRUPT_LEVEL 8
 
@@ -15,9 +16,12 @@ void qi_board_write(uint32_t address, uint32_t value) {
 
 void qi_board_barrier(void) { __asm__ volatile("dsb" ::: "memory"); }
 
-void qi_board_start_clock(void) {
-    /* Linux may be using it on the other core, so only the enable is touched. */
-    qi_board_write(GLOBAL_TIMER_CONTROL, qi_board_read(GLOBAL_TIMER_CONTROL) | 1);
+uint32_t qi_board_start_clock(void) {
+    /* Linux may be using it on the other core, so only the enable is touched. Linux also sets the
+     * prescaler, which then halves the rate. */
+    const uint32_t control = qi_board_read(GLOBAL_TIMER_CONTROL);
+    qi_board_write(GLOBAL_TIMER_CONTROL, control | 1);
+    return (control >> PRESCALER_AT & 0xFF) + 1;
 }
 
 uint64_t qi_board_now(void) {

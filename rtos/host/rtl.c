@@ -1,9 +1,7 @@
-/* The Verilated core, through the same glue as the rtl backend's. */
+/* The Verilated core and engine, through the same glue as the rtl backend's. */
 #include "glue.h"
 #include "host.h"
-#include "qiattn_tile.h"
 
-#define BEAT_BYTES (2 * QI_LANES)
 /* The RTL cannot say when it will finish, so a busy processor looks this often. */
 #define LOOK_CYCLES 8
 
@@ -13,69 +11,74 @@ static struct {
     void (*run)(void *, uint64_t);
     int64_t (*read)(void *, uint32_t);
     int64_t (*write)(void *, uint32_t, uint32_t);
-} glue;
+} glues[UNITS];
 /* The size of each channel's transfer, or 0. */
-static uint32_t sizes[2];
+static uint32_t sizes[UNITS][2];
 
-static void begin(int channel, uint8_t *memory, uint32_t bytes, uint64_t cycle) {
+static void begin(int unit, int channel, uint8_t *memory, uint32_t bytes, uint64_t cycle) {
     (void)cycle;
-    Streams *s = glue.streams;
-    sizes[channel] = bytes;
+    Streams *s = glues[unit].streams;
+    sizes[unit][channel] = bytes;
     if (channel == SENDER) {
-        s->source = memory, s->source_beats = bytes / BEAT_BYTES, s->source_tlast = true;
+        s->source = memory, s->source_beats = bytes / beat_bytes(unit), s->source_tlast = true;
     } else {
-        s->sink = memory, s->sink_beats = bytes / BEAT_BYTES, s->sink_ended = false;
+        s->sink = memory, s->sink_beats = bytes / beat_bytes(unit), s->sink_ended = false;
     }
 }
 
-static void drop_transfers(void) {
-    sizes[SENDER] = sizes[RECEIVER] = 0;
-    glue.streams->source_beats = glue.streams->sink_beats = 0;
+static void drop_transfers(int unit) {
+    sizes[unit][SENDER] = sizes[unit][RECEIVER] = 0;
+    glues[unit].streams->source_beats = glues[unit].streams->sink_beats = 0;
 }
 
-static bool end_transfers(void) {
-    const Streams *s = glue.streams;
-    const bool sent = sizes[SENDER] && !s->source_beats;
-    const bool received = sizes[RECEIVER] && (s->sink_ended || !s->sink_beats);
+static bool end_transfers(int unit, uint64_t cycle) {
+    const Streams *s = glues[unit].streams;
+    uint32_t *size = sizes[unit];
+    const bool sent = size[SENDER] && !s->source_beats;
+    const bool received = size[RECEIVER] && (s->sink_ended || !s->sink_beats);
     if (sent) {
-        dma_end(SENDER, sizes[SENDER], true);
-        sizes[SENDER] = 0;
+        dma_end(unit, SENDER, size[SENDER], true, cycle);
+        size[SENDER] = 0;
     }
     if (received) {
-        dma_end(RECEIVER, sizes[RECEIVER] - (uint32_t)s->sink_beats * BEAT_BYTES, s->sink_ended);
-        sizes[RECEIVER] = 0;
+        const uint32_t unused = (uint32_t)s->sink_beats * beat_bytes(unit);
+        dma_end(unit, RECEIVER, size[RECEIVER] - unused, s->sink_ended, cycle);
+        size[RECEIVER] = 0;
     }
     return sent || received;
 }
 
-static uint64_t run(uint64_t cycle, uint64_t until) {
-    const Streams *s = glue.streams;
-    while (!end_transfers() && cycle < until) {
+static uint64_t run(int unit, uint64_t cycle, uint64_t until) {
+    const Streams *s = glues[unit].streams;
+    while (!end_transfers(unit, cycle) && cycle < until) {
         /* The glue stops at a reply's end, but not at a request's, which takes a cycle a beat. */
         const uint64_t soonest = s->source_beats ? s->source_beats : NEVER, before = s->cycle;
-        glue.run(glue.simulation, earlier(until - cycle, soonest));
+        glues[unit].run(glues[unit].simulation, earlier(until - cycle, soonest));
         cycle += s->cycle - before;
     }
     return cycle;
 }
 
-static uint64_t next_event(uint64_t cycle) { return cycle + LOOK_CYCLES; }
-
-static uint32_t read_register(uint32_t offset) {
-    return (uint32_t)glue.read(glue.simulation, offset);
+static uint64_t next_event(int unit, uint64_t cycle) {
+    (void)unit;
+    return cycle + LOOK_CYCLES;
 }
 
-static void write_register(uint32_t offset, uint32_t value) {
-    glue.write(glue.simulation, offset, value);
+static uint32_t read_register(int unit, uint32_t offset) {
+    return (uint32_t)glues[unit].read(glues[unit].simulation, offset);
 }
 
-API void host_use_rtl(void *simulation, Streams *streams, void (*run_cycles)(void *, uint64_t),
-                      int64_t (*read)(void *, uint32_t),
+static void write_register(int unit, uint32_t offset, uint32_t value) {
+    glues[unit].write(glues[unit].simulation, offset, value);
+}
+
+API void host_use_rtl(int unit, void *simulation, Streams *streams,
+                      void (*run_cycles)(void *, uint64_t), int64_t (*read)(void *, uint32_t),
                       int64_t (*write)(void *, uint32_t, uint32_t)) {
-    static const core_model model = {
+    static const unit_model model = {
         begin, drop_transfers, run, next_event, read_register, write_register,
     };
-    glue.simulation = simulation, glue.streams = streams;
-    glue.run = run_cycles, glue.read = read, glue.write = write;
-    host_core = &model;
+    glues[unit].simulation = simulation, glues[unit].streams = streams;
+    glues[unit].run = run_cycles, glues[unit].read = read, glues[unit].write = write;
+    host_units[unit] = &model;
 }

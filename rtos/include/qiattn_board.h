@@ -5,7 +5,8 @@
 #include <stdint.h>
 #include <tk/tkernel.h>
 
-void qi_board_start_clock(void);
+/* Gives the number by which the clock's rate is divided: 1, unless someone else has slowed it. */
+uint32_t qi_board_start_clock(void);
 /* A clock that never wraps, and that the host can read too. */
 uint64_t qi_board_now(void);
 

@@ -1,4 +1,5 @@
-/* Tasks for μT-Kernel 3.0 that schedule tiles onto the core. docs/rtos.md is the manual. */
+/* Tasks for μT-Kernel 3.0 that schedule tiles onto the core and the engine.
+ * docs/rtos.md is the manual. */
 #ifndef QIATTN_RTOS_H
 #define QIATTN_RTOS_H
 
@@ -13,12 +14,15 @@ typedef struct {
     uint32_t region_bytes;
     uint32_t region_address; /* as the DMA sees it */
     uint32_t policy;         /* QI_POLICY_* */
-    uint32_t ticks_per_ms;   /* of qi_board_now */
+    uint32_t ticks_per_ms;   /* of qi_board_now, before the timer's prescaler */
     uint32_t cycles_per_ms;  /* of the core; fewer, if the memory cannot keep up with it */
     uint32_t slice_cycles;   /* the longest that one tile keeps another from starting */
     uint32_t allowed_per_mille[QI_RING_CLASSES]; /* each class's allowed violation rate */
     PRI priority;                                /* the tasks take this and the next three */
     void (*on_warning)(uint32_t tile_class);     /* optional; called by the monitor task */
+    /* The end of the region that is for the engine's caches. It and that end's address are
+     * multiples of 128. With 0, the engine is not used. */
+    uint32_t cache_bytes;
 } qi_config;
 
 /* For a PYNQ-Z1 or Z2 and the default bitstream. The region is yours to fill in. */

@@ -1,7 +1,7 @@
-/* Answers finished jobs, keeps each class's record, and revives the core. */
+/* Answers finished jobs, keeps each class's record, and revives the core and the engine. */
 #include "tasks.h"
 
-/* Resets in a row, with no sound reply between, after which the C kernel takes over. */
+/* Resets in a row, with no sound reply between, after which a unit is left to the fallback. */
 #define MOST_FAILURES 3
 /* Pressure is the share of a class's last 2^MEMORY tiles or so that were at risk. */
 #define MEMORY 8
@@ -59,8 +59,9 @@ static void answer_finished(void) {
     qi.finished_end = &qi.finished;
     (void)tk_ena_dsp();
 
+    if (!job) return;
+    const uint64_t now = qi_board_now();
     for (qi_job *next; job; job = next) {
-        const uint64_t now = qi_board_now();
         /* A bad descriptor's class cannot be trusted. */
         if (job->outcome != QI_OUTCOME_BAD_DESCRIPTOR) record_job(job, now);
         const uint32_t answered = qi.shared->answered;
@@ -79,34 +80,41 @@ static void answer_finished(void) {
     }
 }
 
-static bool is_overdue(uint64_t now) {
-    (void)tk_dis_dsp();
-    const bool overdue = qi.core == QI_UP && qi.receiving && now > qi.overdue_at;
-    (void)tk_ena_dsp();
-    return overdue;
+static bool is_overdue(const qi_unit *unit, uint64_t now) {
+    return unit->state == QI_UP && unit->done != unit->sent && now > unit->overdue_at;
 }
 
-static void watch_core(void) {
-    const uint64_t now = qi_board_now();
-    /* It may be only the interrupt that is missing. The dispatcher looks before this returns. */
-    if (is_overdue(now)) qi_wake(QI_DISPATCHER);
-    if (!is_overdue(now) && qi.core != QI_FAULTED) return;
+static void reset(qi_unit *unit) {
+    const bool has_refused = unit->state == QI_REFUSED;
+    /* The DMA may still be reading a refused slice, but it is reset before the job is answered. */
+    if (has_refused) qi_end_slice(unit, QI_OUTCOME_BAD_TILE);
+    qi_revive(unit, has_refused || ++unit->failures < MOST_FAILURES);
+    qi.shared->resets += !has_refused;
+    qi_wake(QI_DISPATCHER);
+    qi_wake(QI_FALLBACK);
+}
 
-    (void)tk_dis_dsp();
-    const bool is_up = qi_reset_hardware() && ++qi.failures < MOST_FAILURES;
-    qi.core = is_up ? QI_UP : QI_DOWN;
-    qi.down_at = now;
-    qi.shared->resets++;
-    qi.shared->core_down = !is_up;
-    qi_wake(is_up ? QI_DISPATCHER : QI_FALLBACK);
-    (void)tk_ena_dsp();
+static void watch_units(void) {
+    const uint64_t now = qi_board_now();
+    for (qi_unit *unit = qi.units; unit < qi.units + QI_UNITS; unit++) {
+        /* It may be only the interrupt that is missing. The dispatcher looks before this returns.
+         * A needless look does no harm, so this first test needs no lock. */
+        if (is_overdue(unit, now)) {
+            qi_wake(QI_DISPATCHER);
+        } else if (unit->state == QI_UP || unit->state == QI_DOWN) {
+            continue;
+        }
+        (void)tk_dis_dsp();
+        if (unit->state != QI_UP || is_overdue(unit, now)) reset(unit);
+        (void)tk_ena_dsp();
+    }
 }
 
 void qi_monitor(INT start_code, void *information) {
     (void)start_code, (void)information;
     for (;;) {
         answer_finished();
-        watch_core();
+        watch_units();
         qi_sleep();
     }
 }

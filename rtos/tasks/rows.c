@@ -5,10 +5,7 @@
 #define LATER_PASSES 3
 
 /* The reply has no header, and each row's status replaces its length. */
-static uint32_t reply_bytes(const uint16_t header[QI_TILE_HEADER_WORDS], uint32_t body_bytes) {
-    (void)header;
-    return body_bytes;
-}
+static uint32_t reply_bytes(const qi_job *job) { return qi_body_bytes(job); }
 
 static bool size_cut(const qi_job *job, qi_cut *cut) {
     const volatile uint16_t *body = qi_body(job);
@@ -30,7 +27,7 @@ static bool size_cut(const qi_job *job, qi_cut *cut) {
         if (beats > longest) longest = beats;
     }
     cut->body.size = at - cut->body.at;
-    cut->reply.size = reply_bytes(job->header, cut->body.size);
+    cut->reply.size = cut->body.size;
     cut->drain_cycles = LATER_PASSES * longest;
     return cut->items.size == rows_left ? at == end : at < end;
 }
@@ -39,10 +36,11 @@ static bool size_cut(const qi_job *job, qi_cut *cut) {
 static void slice_header(const qi_slice *slice, uint16_t header[QI_TILE_HEADER_WORDS]) {
     _Static_assert(QI_HEADER_ROWS_AT % 16 == 0 && QI_HEADER_ROWS_BITS > 16, "the field's words");
     const uint32_t high_mask = (1u << (QI_HEADER_ROWS_BITS - 16)) - 1;
+    const uint16_t *given = &slice->job->header[QI_HEADER_ROWS_AT / 16];
     uint16_t *rows = &header[QI_HEADER_ROWS_AT / 16];
     __builtin_memcpy(header, slice->job->header, QI_HEADER_BYTES);
     rows[0] = (uint16_t)slice->cut.items.size;
-    rows[1] = (uint16_t)((rows[1] & ~high_mask) | slice->cut.items.size >> 16);
+    rows[1] = (uint16_t)((given[1] & ~high_mask) | slice->cut.items.size >> 16);
 }
 
 /* The loose form of the latency formula, in which no two rows overlap. */
@@ -54,6 +52,7 @@ static uint64_t most_cycles(const qi_slice *slice) {
 }
 
 const qi_kind qi_rows_kind = {
+    .unit = QI_CORE,
     .accepts = qi_header_is_valid,
     .reply_bytes = reply_bytes,
     .size_cut = size_cut,

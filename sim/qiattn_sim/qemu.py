@@ -24,6 +24,12 @@ _HARNESS = _CHECKOUT / "rtos/qemu"
 KERNEL = _CHECKOUT / "hw/hls/qiattn_kernel.c"
 WARNINGS = ("-Wall", "-Wextra", "-Wconversion", "-Werror")
 ARM_GCC = ("arm-none-eabi-gcc", "-mcpu=cortex-a9", "-marm", "-mfloat-abi=soft", "-O2", "-std=c11")
+#: The program to run comes next.
+QEMU = (
+    *("qemu-system-arm", "-M", "xilinx-zynq-a9", "-m", "128M", "-icount", "shift=0"),
+    *("-display", "none", "-serial", "null", "-monitor", "none", "-nic", "none"),
+    *("-semihosting", "-kernel"),
+)
 
 _REQUESTS_AT, _ROOM_BYTES = 16 << 20, 48 << 20
 #: With ``-icount shift=0`` an instruction takes 1 ns, and the global timer ticks every 10 ns.
@@ -68,10 +74,8 @@ def run_kernel(requests: Sequence[np.ndarray]) -> list[Answer]:
         folder = Path(name)
         _build(folder)
         (folder / "requests.bin").write_bytes(packets)
-        command = ["qemu-system-arm", "-M", "xilinx-zynq-a9", "-m", "128M", "-icount", "shift=0"]
-        command += ["-display", "none", "-serial", "null", "-monitor", "none", "-nic", "none"]
-        command += ["-semihosting", "-kernel", "kernel.elf"]
-        command += ["-device", f"loader,file=requests.bin,addr={_REQUESTS_AT},force-raw=on"]
+        loader = f"loader,file=requests.bin,addr={_REQUESTS_AT},force-raw=on"
+        command = [*QEMU, "kernel.elf", "-device", loader]
         tools.run(command, cwd=folder, timeout_s=_TIMEOUT_S)
         data = (folder / "answers.bin").read_bytes()
     counted = _ANSWER.unpack_from(data)[1] * _INSTRUCTIONS_PER_TICK

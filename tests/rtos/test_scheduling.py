@@ -7,6 +7,8 @@ from qiattn.board.design import CLOCK_MHZ
 from qiattn.rtos.layout import Policy
 from qiattn.testbed.traffic import (
     MIX,
+    STEP_CACHE_BYTES,
+    STEP_MIX,
     Schedule,
     Stream,
     bursty_schedule,
@@ -62,3 +64,18 @@ def test_a_run_repeats_exactly():
     schedule = bursty_schedule(MIX, 300, 1.2, CLOCK_MHZ)
     first, second = (play(System(rtl=False), MIX, schedule) for _ in range(2))
     assert first.tolist() == second.tolist()
+
+
+def test_small_tiles_cost_the_core_under_a_quarter():
+    assert 0 < throughput_lost(SMALL_MIX[:1], np.zeros(250, int)) < 0.25
+
+
+def test_priority_spares_urgent_steps_at_high_load():
+    def urgent_rate(policy):
+        system = System(policy=policy, rtl=False, cache_bytes=STEP_CACHE_BYTES)
+        rate = violation_rates(STEP_MIX, schedule, play(system, STEP_MIX, schedule))[0]
+        assert system.ring.shared["answered"] == system.ring.shared["submitted"]
+        return rate
+
+    schedule = bursty_schedule(STEP_MIX, 3000, 0.9, CLOCK_MHZ)
+    assert urgent_rate(Policy.FIFO) > max(10 * urgent_rate(Policy.PRIORITY), 0.1)

@@ -8,7 +8,7 @@ import pytest
 import second_kind
 from qiattn.rtos import layout
 from qiattn.rtos.layout import Outcome
-from qiattn_sim.rtos import build, system
+from qiattn_sim.rtos import build, timing
 from qiattn_sim.rtos.system import Mishap, System
 from second_kind import LANES
 
@@ -18,13 +18,13 @@ each_size = pytest.mark.parametrize(("taken", "given"), [(1, 9), (9, 2)], ids=["
 @pytest.fixture
 def board(monkeypatch):
     def time_tile(address, size, found):
-        found.contents[:] = 100, 100, 100
+        found.contents[:] = 100, 100, 100, 0
 
     second_kind.install(monkeypatch)
     sources = [path for path in build._FIRMWARE if path.name != "kinds.c"]
     monkeypatch.setattr(build, "_FIRMWARE", [*sources, Path(__file__).with_name("second_kind.c")])
-    monkeypatch.setattr(system, "_TIME_TILE", type(system._TIME_TILE)(time_tile))
-    return System(rtl=False, region_bytes=1 << 16)
+    monkeypatch.setattr(timing, "FOR_THE_CORE", timing.LookUp(time_tile))
+    return System(rtl=False, region_bytes=layout.ARENA_START + 40_000)
 
 
 def answers_to(board, *requests):

@@ -230,7 +230,7 @@ def test_a_bad_tile_never_reaches_the_core(word, value):
 def test_across_a_thousand_faults_each_tile_is_answered_once():
     rng, system = np.random.default_rng(0), System(slice_cycles=120, region_bytes=1 << 20)
     ring, tiles = system.ring, [Tile(rng) for _ in range(40)]
-    kinds = ["full", "corrupt", *(set(Mishap) - {Mishap.DEAD_CORE})]
+    kinds = ["full", "corrupt", *list(Mishap)[:4]]
     owed, injected = {}, Counter()
 
     def submit():
@@ -318,3 +318,13 @@ def test_the_backend_outlives_an_abandoned_call():
     backend.system.ring.submit(SHORT)
     backend.system.mishaps = Mishap.HANG
     assert backend.run(rows, Config.paper()).tobytes() == model.run(rows, Config.paper()).tobytes()
+
+
+@pytest.mark.parametrize("prescale", [1, 2])
+def test_deadlines_are_in_true_seconds_whatever_the_timers_prescaler(prescale):
+    system = System(rtl=False, timer_prescale=prescale)
+    for deadline_s in (0.0015, 0.0025):  # it takes 1.9 ms
+        system.ring.submit(LONG, 0, deadline_s)
+    refused, done = sorted(drain(system))
+    assert (refused.outcome, done.on_time) == (Outcome.OVERLOAD, True)
+    assert done.finished_s == pytest.approx(system.now_s, rel=0.01)

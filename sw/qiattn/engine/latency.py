@@ -35,8 +35,8 @@ RING_SLOTS = 256
 _TILE_CYCLES, _HEAD_CYCLES = 110, 680
 # Listing a page's values takes this long even if it has none but its mean.
 _PAGE_WALK_CYCLES = 10
-# A write's descriptor and response, beyond the two cycles for each of its beats.
-_WRITE_CYCLES = 7
+#: A write's descriptor and response; and each of its beats.
+WRITE_CYCLES, WRITE_BEAT_CYCLES = 7, 2
 # Rows whose steps differ from the last one's wait for the recurrence to empty.
 _RECURRENCE_CYCLES = 8
 
@@ -99,5 +99,5 @@ def tile_cycles(request: np.ndarray, fetched: Sequence[int] | None = None) -> in
             cycles += head_cycles(tokens, count, steps=own, **sizes)
         beats -= query_beats
     if writes := header["writes"]:
-        cycles += 2 * (beats - writes) + _WRITE_CYCLES * writes + MEMORY_LATENCY
+        cycles += WRITE_BEAT_CYCLES * (beats - writes) + WRITE_CYCLES * writes + MEMORY_LATENCY
     return int(cycles)

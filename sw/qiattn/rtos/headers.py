@@ -12,8 +12,15 @@ import numpy as np
 from qiattn import formats, geometry, latency, logits, registers, tables, tile
 from qiattn.bitfields import Fields
 from qiattn.board import design, dma
+from qiattn.engine import formats as engine_formats
+from qiattn.engine import latency as engine_latency
+from qiattn.engine import registers as engine_registers
+from qiattn.engine import tiles
+from qiattn.engine.layout import BEAT, BLOCK, Layout
 from qiattn.fixed import lanes, scalars
 from qiattn.rtos import layout
+from qiattn.rtos.ring import DMA_BYTES_PER_CYCLE
+from qiattn.search import PAGE
 from qiattn.settings import StopRule
 
 
@@ -23,6 +30,7 @@ def headers() -> dict[str, str]:
         "qiattn_tile.h": _tile(),
         "qiattn_arithmetic.h": _arithmetic(),
         "qiattn_registers.h": _registers(),
+        "qiattn_engine.h": _engine(),
         "qiattn_ring.h": _ring(),
     }
     return {name: _guarded(name, lines) for name, lines in parts.items()}
@@ -66,14 +74,46 @@ def _arithmetic() -> Iterator[str]:
 
 
 def _registers() -> Iterator[str]:
-    yield from _defines("CORE_", {"ADDRESS": design.CORE_ADDRESS, "ID": registers.CORE_ID})
+    yield from _defines("CORE_", {"ADDRESS": design.CORE.address, "ID": registers.CORE_ID})
+    yield from _defines("CORE_", {"DMA_ADDRESS": design.CORE_DMA.address})
     yield from _defines("CORE_VERSION_", registers.CORE_VERSION)
     for name, register in registers.REGISTERS.items():
         yield from _defines("REG_", {name: register.offset})
         yield from _fields(f"{name}_", register.fields)
-    yield from _defines("DMA_", {"BASE": design.DMA_ADDRESS} | _constants(dma))
+    yield from _defines("DMA_", _constants(dma))
     yield from _defines("DMA_", {"LENGTH_BITS": design.DMA_LENGTH_BITS})
     yield from _defines("IRQ_", design.INTERRUPTS)
+
+
+def _engine() -> Iterator[str]:
+    yield from _defines("ENGINE_", {"ADDRESS": design.ENGINE.address})
+    yield from _defines("ENGINE_", {"DMA_ADDRESS": design.ENGINE_DMA.address})
+    yield from _defines("ENGINE_", {"ID": engine_registers.ENGINE_ID})
+    yield from _defines("ENGINE_VERSION_", engine_registers.ENGINE_VERSION)
+    for name in ("ID", "VERSION", "WINDOW_START", "WINDOW_STOP"):
+        yield from _defines("ENGINE_REG_", {name: getattr(engine_registers, name).offset})
+    sizes = {"BEAT": BEAT, "BLOCK": BLOCK, "PAGE": PAGE, "MOST_BYTES": tiles.MOST_BYTES}
+    yield from _defines("ENGINE_", sizes)
+    yield from _defines("ENGINE_KIND_", tiles.Kind.__members__)
+    yield from _defines("ENGINE_FAULT_", tiles.Fault.__members__)
+    yield from _fields("ENGINE_HEADER_", tiles.HEADER)
+    yield from _fields("ENGINE_DESCRIPTOR_", tiles.DESCRIPTOR)
+    layouts = [Layout(width) for width in engine_formats.WIDTHS]
+    rows = ", ".join(f"{{{each.width}, {each.sure_bytes}, {each.page_bytes}}}" for each in layouts)
+    yield f"#define QI_ENGINE_LAYOUTS {{{rows}}}"
+
+    # These count a write's descriptor among its beats, and add the time that the DMA takes.
+    per_beat = engine_latency.WRITE_BEAT_CYCLES
+    writing = {"WRITE": engine_latency.WRITE_CYCLES - per_beat}
+    writing["BEAT"] = per_beat + BEAT // DMA_BYTES_PER_CYCLE
+    yield from _defines("ENGINE_CYCLES_PER_", writing)
+    # The slowest head there is: the widest, with the largest group, whose settings all differ.
+    width, most = max(engine_formats.WIDTHS), engine_formats.MOST_TOKENS
+    steps = range(1 << tiles.SETTINGS["steps"].width)[-engine_formats.MOST_GROUP :]
+    short, long = (
+        engine_latency.head_cycles(tokens, tokens, width=width, steps=steps) for tokens in (1, most)
+    )
+    yield from _defines("ENGINE_MOST_CYCLES_PER_", {"HEAD": short, "TOKEN": long // most + 1})
 
 
 def _ring() -> Iterator[str]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 MAGIC = int.from_bytes(b"QIRG", "big")
-VERSION = 1
+VERSION = 2
 #: The most tiles that may be submitted and not yet reaped.
 SLOTS = 256
 #: Class 0 is the most urgent.
@@ -16,6 +16,9 @@ NO_DEADLINE = (1 << 64) - 1
 ALIGNMENT = 64
 #: The interrupt that the host raises after submitting: a fabric line that the design leaves free.
 DOORBELL = 64
+#: Slices that the core, or the engine, may have in hand, and the bytes of their DMA's descriptors.
+DEPTH = 64
+DMA_BYTES = 256 * DEPTH
 
 _BUCKETS = 124
 #: The fewest ticks that fall in each bucket of a histogram: four buckets to an octave.
@@ -37,6 +40,7 @@ class Outcome(enum.IntEnum):
     OVERLOAD = 1
     BAD_DESCRIPTOR = 2
     BAD_TILE = 3
+    ENGINE_DOWN = 4
 
 
 OUTCOME_CAUSES = {
@@ -44,6 +48,7 @@ OUTCOME_CAUSES = {
     Outcome.OVERLOAD: "it could not be done by its deadline, so it was not begun",
     Outcome.BAD_DESCRIPTOR: "its descriptor fails its check, or points outside the arena",
     Outcome.BAD_TILE: "its header is wrong, or its contents do not add up to its size",
+    Outcome.ENGINE_DOWN: "the engine does not answer, even after a reset",
 }
 
 
@@ -75,7 +80,7 @@ DESCRIPTOR = Record(
     Member("request", np.uint32, "the request's offset in the region"),
     Member("request_bytes", np.uint32, "its size. The reply's size follows from the kind of tile"),
     Member("reply", np.uint32, "the reply's offset in the region"),
-    Member("cycles", np.uint32, "the tile's worst case; for rows, `qiattn.latency.tile_cycles`"),
+    Member("cycles", np.uint32, "the tile's worst case, as `qiattn.rtos.ring.job_for` gives it"),
     Member("tile_class", np.uint32, f"0, the most urgent, to {CLASSES - 1}"),
     Member("check", np.uint32, "makes the ten words and the ticket sum to `magic`, modulo 2^32"),
 )
@@ -101,17 +106,24 @@ SHARED = Record(
     "shared",
     Member("magic", np.uint32, f"0x{MAGIC:08X}, written last when the firmware starts"),
     Member("version", np.uint32, f"{VERSION}"),
-    Member("region_bytes", np.uint32, "the size of the region; the arena is what follows this"),
+    Member("region_bytes", np.uint32, "the size of the region; this structure included"),
     Member("ticks_per_ms", np.uint32, "the global timer's rate"),
     Member("submitted", np.uint32, "**host**: descriptors written so far"),
     Member("reaped", np.uint32, "**host**: answers read so far"),
     Member("answered", np.uint32, "answers written so far"),
-    Member("resets", np.uint32, "times that the DMA and the core were reset after a fault"),
+    Member("resets", np.uint32, "times that a unit and its DMA were reset after a fault"),
     Member("core_down", np.uint32, "1 while the C kernel does the work"),
     Member("software_slices", np.uint32, "slices that it has done"),
     Member("descriptors", DESCRIPTOR, "**host**: at its ticket, modulo the length", SLOTS),
     Member("answers", ANSWER, "in the order of answering, modulo the length", SLOTS),
     Member("classes", CLASS_RECORD, "the monitor's records", CLASSES),
+    Member(
+        "started_at", np.uint64, "when the firmware started. If it changes, every cache is gone"
+    ),
+    Member("cache_address", np.uint32, "where the engine sees its memory, the end of the region"),
+    Member("cache_bytes", np.uint32, "the size of that"),
+    Member("engine_down", np.uint32, "1 while the engine's tiles get `ENGINE_DOWN`"),
 )
 RECORDS = (DESCRIPTOR, ANSWER, CLASS_RECORD, SHARED)
-ARENA_START = -(-SHARED.dtype.itemsize // ALIGNMENT) * ALIGNMENT
+DMA_START = -(-SHARED.dtype.itemsize // ALIGNMENT) * ALIGNMENT
+ARENA_START = DMA_START + 2 * DMA_BYTES

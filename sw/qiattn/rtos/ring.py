@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qiattn import kinds
+from qiattn import kinds, tile
 from qiattn.board import design
+from qiattn.engine import latency, tiles
 from qiattn.errors import DeviceError, InputError
 from qiattn.geometry import Geometry
 from qiattn.rtos import layout
@@ -17,6 +18,10 @@ from qiattn.rtos.layout import Outcome
 GEOMETRY = Geometry(lanes=design.LANES)
 _WRAP = 1 << 32
 _LONGEST_DEADLINE_S = 86_400
+#: The engine's bounds assume a beat in every cycle. Its DMA moves only half of one.
+DMA_BYTES_PER_CYCLE = 8
+_KIND_BYTE = tile.HEADER["kind"].offset // 8
+_ENGINE_KINDS = frozenset(tiles.Kind)
 
 
 class RingFullError(DeviceError):
@@ -55,6 +60,18 @@ class ClassReport(NamedTuple):
     edges_s: np.ndarray
 
 
+def job_for(request: np.ndarray) -> kinds.Job:
+    """Check a request for the core or for the engine, and find its reply's size and worst case."""
+    body = np.ascontiguousarray(request).reshape(-1).view(np.uint8)
+    if len(body) <= tiles.HEADER_BYTES or len(body) % 2 or body[_KIND_BYTE] not in _ENGINE_KINDS:
+        return kinds.job_for(body.data, GEOMETRY, tight=True)
+    words = body.view("<u2")
+    tiles.check(words)
+    reply_words = tiles.reply_words(words)
+    streaming = (len(body) + 2 * reply_words) // DMA_BYTES_PER_CYCLE
+    return kinds.Job(words, reply_words, latency.tile_cycles(words) + streaming)
+
+
 class Ring:
     """The host's end of the shared region. One process, and one thread, may use it at a time.
 
@@ -65,6 +82,7 @@ class Ring:
 
     Attributes:
         shared: the region's head, as a record of :data:`qiattn.rtos.layout.SHARED`.
+        cache_memory, cache_address: the engine's part of the region, and where the engine sees it.
     """
 
     def __init__(
@@ -79,9 +97,12 @@ class Ring:
             raise DeviceError("the firmware is not running in this region")
         if shared["version"] != layout.VERSION:
             raise DeviceError(f"the ring is version {shared['version']}, not {layout.VERSION}")
-        self._size = int(shared["region_bytes"])
-        if self._size > len(self._bytes):
-            raise InputError(f"the region has {self._size} bytes: map all of it")
+        if (region_bytes := int(shared["region_bytes"])) > len(self._bytes):
+            raise InputError(f"the region has {region_bytes} bytes: map all of it")
+        self._size = region_bytes - int(shared["cache_bytes"])
+        self.cache_memory = self._bytes[self._size : region_bytes].view(np.int8)
+        self.cache_address = int(shared["cache_address"])
+        self._start_time, self._started_at = shared["started_at"], int(shared["started_at"])
         if shared["submitted"] != shared["answered"]:
             raise DeviceError("the firmware is still working on an earlier client's tiles")
         self._tick_s = 1e-3 / int(shared["ticks_per_ms"])
@@ -102,7 +123,7 @@ class Ring:
     def submit(
         self, request: np.ndarray, tile_class: int = 0, deadline_s: float | None = None
     ) -> int:
-        """Hand over a request, such as :func:`qiattn.tile.pack` makes, and give its ticket.
+        """Hand over a request, for the core or for the engine, and give its ticket.
 
         Args:
             tile_class: 0 is the most urgent.
@@ -113,8 +134,9 @@ class Ring:
             raise InputError(f"tile_class must be 0 to {layout.CLASSES - 1}, not {tile_class!r}")
         if deadline_s is not None and not 0 < deadline_s <= _LONGEST_DEADLINE_S:
             raise InputError(f"deadline_s must be above 0 and at most {_LONGEST_DEADLINE_S}")
-        body = np.ascontiguousarray(request).reshape(-1).view(np.uint8)
-        job = kinds.job_for(body.data, GEOMETRY, tight=True)
+        self._check_same_firmware()
+        job = job_for(request)
+        body = job.request.view(np.uint8)
         cycles, reply_bytes = min(job.cycles, _WRAP - 1), 2 * job.reply_words
         room = _aligned(len(body))
         start = self._allocate(room + _aligned(reply_bytes))
@@ -134,11 +156,12 @@ class Ring:
 
     def reap(self) -> list[Answer]:
         """The answers that have come, in the order that they came. This never waits."""
+        self._check_same_firmware()
         answers = []
         while self._reaped != int(self._answered):
             ticket, outcome, started, finished = self._answers[self._reaped % layout.SLOTS].item()
             if ticket not in self._open:
-                raise DeviceError("the firmware has restarted, or the ring has another client")
+                raise DeviceError("the ring has another client")
             submitted, deadline, start, _, reply_at, _, tile_class, size = self._open.pop(ticket)
             del self._blocks[bisect.bisect(self._blocks, (start, start))]
             done = outcome == Outcome.DONE
@@ -172,6 +195,12 @@ class Ring:
             histogram=record["histogram"],
             edges_s=layout.BUCKET_EDGES * self._tick_s,
         )
+
+    def _check_same_firmware(self) -> None:
+        if int(self._start_time) != self._started_at:
+            raise DeviceError(
+                "the firmware has restarted, so its tiles and caches are gone: make a new Ring"
+            )
 
     def _allocate(self, size: int) -> int:
         if size > (arena := self._size - layout.ARENA_START):
