@@ -77,18 +77,19 @@ QI_PASS qi_totals qi_exponential_pass(int32_t *work, uint32_t words, int32_t max
     QI_EACH_POSITION(at, words) {
         QI_PIPELINE
         int32_t complement = work[at] - origin;
-        if (QI_RARELY(complement < 0)) {
-            if (complement < lowest_live) {
-                totals.masks++;
-                totals.bad_logit |= complement < QI_MASKED - origin;
-                work[at] = QI_NOT_LIVE;
-                continue;
-            }
-            complement = 0;
+        uint32_t raised = QI_NOT_LIVE;
+        if (QI_RARELY(complement < 0) && complement < lowest_live) {
+            totals.masks++;
+            totals.bad_logit |= complement < QI_MASKED - origin;
+        } else {
+            if (QI_RARELY(complement < 0))
+                complement = 0;
+            const uint32_t u = qi_exponential((uint32_t)complement);
+            totals.energy += (uint64_t)u * u;
+            raised = u << QI_RAISE;
         }
-        const uint32_t u = qi_exponential((uint32_t)complement);
-        totals.energy += (uint64_t)u * u;
-        work[at] = (int32_t)(u << QI_RAISE);
+        /* One store. With one in each branch, HLS may need more ports than a block RAM has. */
+        work[at] = (int32_t)raised;
     }
     return totals;
 }
@@ -122,12 +123,14 @@ QI_PASS void qi_output_pass(const int32_t *work, uint32_t words, uint32_t scale,
     QI_EACH_POSITION(at, words) {
         QI_PIPELINE
         const uint32_t raised = (uint32_t)work[at], amplitude = qi_rescale(raised, scale);
+        uint16_t half;
         if (QI_RARELY(raised == QI_NOT_LIVE))
-            row[at] = 0;
+            half = 0;
         else if (QI_RARELY(amplitude >= threshold))
-            row[at] = qi_to_half(qi_probability(qi_psi(amplitude), marked));
+            half = qi_to_half(qi_probability(qi_psi(amplitude), marked));
         else
-            row[at] = qi_to_half(qi_probability(qi_psi(amplitude), rest));
+            half = qi_to_half(qi_probability(qi_psi(amplitude), rest));
+        row[at] = half;
     }
 }
 
