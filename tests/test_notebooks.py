@@ -15,6 +15,7 @@ NOTEBOOKS = Path(__file__).parents[1] / "sw/notebooks"
         ("1_first_light", 0, "differing=0"),
         ("2_settings", 3, "softmax gives the marked token 0.3"),
         ("3_speed", 1, "logits a cycle"),
+        ("4_search", 1, "of a dense read"),
     ],
 )
 def test_it_runs_on_the_simulated_core(name, pictures, printed):

@@ -38,6 +38,8 @@ def doctor(backend: str, as_json: bool) -> None:
         click.echo(json.dumps(report) if as_json else _describe(report))
     if not report["self_test"]["passed"]:
         raise DeviceError(f"the {report['backend']} backend gives wrong results")
+    if report.get("engine") and not report["engine"]["passed"]:
+        raise DeviceError(f"the {report['backend']} backend's engine gives wrong results")
 
 
 def _tool_versions() -> dict[str, str | None]:
@@ -58,12 +60,13 @@ def _examine(name: str) -> dict[str, Any]:
             from qiattn.cli import doctor_gpu
         return doctor_gpu.examine(name)
 
+    from qiattn.diagnostics import engine_checks
     from qiattn.diagnostics.selftest import self_test
     from qiattn.diagnostics.speed import SHAPES, time_calls
 
     with (
         open_backend(name) as backend,
-        progress(total=1 + len(SHAPES), unit="check") as bar,
+        progress(total=2 + len(SHAPES), unit="check") as bar,
     ):
         outcome, timings = self_test(backend), []
         for rows, length in SHAPES:
@@ -75,7 +78,10 @@ def _examine(name: str) -> dict[str, Any]:
             rate = (after.elements - before.elements) / cycles if cycles else None
             rates = {"logits_per_s": timing.logits_per_s, "logits_per_cycle": rate}
             timings.append(attrs.asdict(timing) | rates)
+        bar.update()
+        engine = engine_checks.examine(backend) if backend.engine and backend.fixed_point else None
         return {
+            "engine": engine and attrs.asdict(engine) | {"passed": engine.passed},
             "simulated": backend.simulated,
             "self_test": attrs.asdict(outcome) | {"passed": outcome.passed},
             "timings": timings,
@@ -107,7 +113,31 @@ def _describe(report: dict[str, Any]) -> str:
             "  rows x length   median ms    p99 ms   M logits/s   logits/cycle",
             *map(_timing_line, report["timings"]),
         ]
+        if report["engine"]:
+            lines += _engine_lines(report["engine"], simulated=report["simulated"])
     return "\n".join(lines)
+
+
+def _engine_lines(engine: dict[str, Any], *, simulated: bool) -> list[str]:
+    lines = [
+        "\nSelf-test of its engine: " + ("passed" if engine["passed"] else "FAILED"),
+        f"  {engine['steps']} steps; worst error from the reference: {engine['worst_error']:.1%}",
+    ]
+    if engine["differing"] is not None:
+        lines.append(f"  steps unlike the fixed-point model in any bit: {engine['differing']}")
+    lines += [
+        "\nOne layer's step, of SmolLM2-135M's shape, on generated heads. "
+        + ("Only the last three columns are the hardware's" if simulated else "Measured"),
+        "    tokens   median ms   fetched      cycles   bytes/cycle",
+    ]
+    for timing in engine["timings"]:
+        cycles = timing["cycles"]
+        rate = f"{timing['bytes_read'] / cycles:.1f}" if cycles else "-"
+        lines.append(
+            f"  {timing['tokens']:8} {1e3 * timing['median_s']:11.3f} {timing['fetched']:9.0%}"
+            f" {cycles or '-':>11} {rate:>13}"
+        )
+    return lines
 
 
 def _timing_line(timing: dict[str, Any]) -> str:

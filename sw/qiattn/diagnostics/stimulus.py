@@ -26,11 +26,11 @@ def random_rows(rng: np.random.Generator, lengths: np.ndarray) -> np.ndarray:
 def random_config(rng: np.random.Generator) -> Config:
     """Any order and oracle, mostly with few steps and a threshold that marks something."""
     return Config(
-        iterations=rng.choice([0, 1, 2, 3, 4, 5, 6, 7, 8, 17, 127]),
-        threshold=rng.choice([0.3, 0.3, 1.0, 0.05, 10 ** rng.uniform(-5, 0)]),
-        weight=rng.choice([0.7, 1.0, rng.random()]),
+        iterations=int(rng.choice([0, 1, 2, 3, 4, 5, 6, 7, 8, 17, 127])),
+        threshold=float(rng.choice([0.3, 0.3, 1.0, 0.05, 10 ** rng.uniform(-5, 0)])),
+        weight=float(rng.choice([0.7, 1.0, rng.random()])),
         order=ORDERS[rng.integers(len(ORDERS))],
-        budget=rng.choice([1 / 32, 1.0, 10 ** rng.uniform(-4, 0)]),
+        budget=float(rng.choice([1 / 32, 1.0, 10 ** rng.uniform(-4, 0)])),
         oracle=ORACLES[rng.integers(len(ORACLES))],
         seed=int(rng.integers(1 << 16)),
     )
