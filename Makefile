@@ -18,26 +18,27 @@ YOSYS := 'yosys>=0.60'
 # What comes from Debian.
 SIMULATOR_PACKAGES := g++ perl
 TEST_PACKAGES := $(SIMULATOR_PACKAGES) gcc procps tcl \
-	gcc-arm-none-eabi libnewlib-arm-none-eabi qemu-system-arm
+	gcc-arm-none-eabi libnewlib-arm-none-eabi qemu-system-arm qemu-user-static mmdebstrap \
+	debian-archive-keyring
 
 # In the order given: the testbenches are the longest files, so they start first.
 IN_PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .DEFAULT_GOAL := help
-.PHONY: help setup demo test quick sim synth formal soak bitstream rtos hls bench lint
+.PHONY: help setup demo test quick sim synth formal soak bitstream board-files rtos hls bench lint
 .PHONY: verilator tools test-tools vivado
 # Each step of a set-up needs those before it.
 .NOTPARALLEL:
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  make %-9s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-11s %s\n", $$1, $$2 }' Makefile
 
 setup: tools .venv/.installed ## Create .venv; fetch Verilator and Yosys unless PATH has recent ones
 
 demo: verilator .venv/.demo-installed ## Run a pretrained language model through the simulated core and engine
 	@$(RUN) qiattn demo
 
-test: test-tools setup .board/.installed ## Run every test, the cocotb testbenches included
+test: test-tools setup .board/.installed .armhf/.installed ## Run every test, the cocotb testbenches included
 	$(RUN) pytest sim/tb tests $(IN_PARALLEL) $(ARGS)
 
 quick: setup ## Run the tests that are not slow, in under two minutes
@@ -57,6 +58,12 @@ soak: setup ## Compare the core and the engine with their models, on random tile
 
 bitstream: vivado .venv/.installed ## Build the overlay with Vivado; BOARD=pynq-z2 or pynq-z1, MHZ=150
 	@$(RUN) python -m qiattn_hw.bitstream $(BOARD:%=--board %) $(MHZ:%=--mhz %) $(ARGS)
+
+board-files: .venv/.installed ## Gather all that a board with no internet needs, in build/board
+	@scripts/board-files.sh .venv/bin/pip build/board/wheels
+	@cp sw/notebooks/*.ipynb build/board
+	@cp build/qiattn.bit build/qiattn.hwh build/board 2>/dev/null || \
+		echo "There is no overlay in build/ yet: run make bitstream, and then this again"
 
 rtos: .venv/.installed ## Cross-compile the firmware; KERNEL_INCLUDE=your kernel's include folder
 	$(call need,$(or $(CROSS),arm-none-eabi-)gcc,apt install gcc-arm-none-eabi libnewlib-arm-none-eabi)
@@ -99,6 +106,11 @@ vivado:
 	@touch $@ .venv/.demo-installed
 
 # An environment like the board's, for the driver's tests.
-.board/.installed: pyproject.toml constraints.txt scripts/setup-board-env.sh
+.board/.installed: pyproject.toml constraints.txt scripts/setup-board-env.sh scripts/board-files.sh
 	@scripts/setup-board-env.sh "$(CURDIR)/.board"
+	@touch $@
+
+# The board's processor, for the base install's tests.
+.armhf/.installed: scripts/setup-armhf-env.sh scripts/board-files.sh | .venv/.installed
+	@scripts/setup-armhf-env.sh .venv/bin/pip "$(CURDIR)/.armhf"
 	@touch $@

@@ -18,6 +18,8 @@ has() {
     # Verilator starts from a Perl script. Debian's base system has Perl, but not this module.
     perl) perl -MPod::Usage -e 1 ;;
     procps) command -v ps ;;
+    qemu-user-static) command -v qemu-arm-static ;;
+    debian-archive-keyring) [ -f /usr/share/keyrings/debian-archive-keyring.gpg ] ;;
     tcl) command -v tclsh ;;
     *) command -v "$1" ;;
     esac >/dev/null 2>&1

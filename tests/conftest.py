@@ -13,7 +13,7 @@ settings.register_profile("quick", max_examples=50, derandomize=True, deadline=N
 settings.register_profile("thorough", max_examples=2000, deadline=None)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
-# Without a GPU, tests/gpu runs in Triton's interpreter. Triton reads this setting as it is imported,
+# Without a GPU, tests/gpu runs in Triton's interpreter. Triton reads this as it is imported,
 # and transformers imports it, so the setting must be made before any test is collected.
 if find_spec("triton"):
     import torch
@@ -25,6 +25,7 @@ if find_spec("triton"):
 SLOW_PATHS = (
     "sim/tb/",
     "tests/backends/test_build_cache.py",
+    "tests/backends/test_caches.py",
     "tests/backends/test_rtl.py",
     "tests/board/",
     "tests/cli/",

@@ -1,5 +1,8 @@
 """What every backend's cache promises, and how an engine's cache survives its engine's faults."""
 
+import os
+import sys
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -8,9 +11,11 @@ from qiattn import Config, DeviceError, InputError, Search, open_backend
 from qiattn.backends import engine_cache
 from qiattn.config import ORACLES, ORDERS
 from qiattn.search import search_reference
+from running import serving
 
-NAMES = ("torch", "model", "rtl")
-ENGINES = [name for name in NAMES if name != "torch"]
+# As in test_contract.py. tests/board runs both files again, on the board's Python.
+NAMES = (os.environ.get("QIATTN_TEST_BACKENDS") or "torch,model,rtl,rtos,serve:model").split(",")
+ENGINES = [name for name in NAMES if not name.endswith("torch")]
 # These contexts are short, so it takes a high level to leave tokens unfetched.
 CONFIG, SEARCH = Config(), Search(8)
 on_engines = pytest.mark.parametrize("backend", ENGINES, indirect=True)
@@ -18,8 +23,14 @@ on_engines = pytest.mark.parametrize("backend", ENGINES, indirect=True)
 
 @pytest.fixture(scope="module", params=NAMES)
 def backend(request):
-    with open_backend(request.param) as opened:
-        yield opened
+    _, served, name = request.param.rpartition("serve:")
+    if served:
+        with serving(sys.executable, "-m", "qiattn", "serve", f"--backend={name}") as address:
+            with open_backend(address) as opened:
+                yield opened
+    else:
+        with open_backend(request.param) as opened:
+            yield opened
 
 
 def generated(tokens=200, width=64, group=2, heads=2):

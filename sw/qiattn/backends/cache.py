@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -74,7 +74,8 @@ class Cache(ABC):
             search: None reads everything, as level 0 does.
             scale: of the logits. By default it is ``width ** -0.5``.
         """
-        return attend_all([self], [queries], config, search, scale=scale)[0]
+        batch: Any = [queries]
+        return np.asarray(attend_all([self], batch, config, search, scale=scale)[0])
 
     def read(self) -> tuple[np.ndarray, np.ndarray]:
         """What its keys and values stand for, as float32 ``[heads, tokens, width]``."""

@@ -196,7 +196,7 @@ class EngineCache(Cache):
         found = []
         for cache, own in zip(caches, parts, strict=True):
             outputs, fetched = zip(*(part.outputs for part in own), strict=True)
-            cache.fetched = np.sum(fetched, 0) // len(own)
+            cache.fetched = np.sum(fetched, 0, np.int64) // len(own)
             heads = np.concatenate(outputs, 1).reshape(-1, cache._layout.width)
             found.append(heads[:, : cache.width].copy())
         return found

@@ -69,7 +69,7 @@ def log2(value: np.ndarray) -> np.ndarray:
 
 def amplitude(gap: np.ndarray) -> np.ndarray:
     """``2 ** (-gap / 2)``, with ``PSI_FRAC`` fraction bits."""
-    return np.asarray(_AMPLITUDES.take(np.minimum(gap, len(_AMPLITUDES) - 1), mode="clip"))
+    return np.asarray(_AMPLITUDES[np.clip(gap, 0, len(_AMPLITUDES) - 1)])
 
 
 def output(sums: np.ndarray) -> np.ndarray:

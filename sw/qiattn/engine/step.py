@@ -104,7 +104,7 @@ def _screen(
     offsets = (slopes.swapaxes(0, 1).astype(np.float32) @ codes).swapaxes(0, 1).astype(np.int64)
     index = a.log2((slopes * slopes).sum(-1)) >> f.DOUBT_DROP
     newest_page = ((0, 0), (0, 1))
-    doubts, wild = f.DOUBTS.take(index, mode="clip"), index >= len(f.DOUBTS)
+    doubts, wild = f.DOUBTS[index.clip(0, len(f.DOUBTS) - 1)], index >= len(f.DOUBTS)
     return offsets, np.pad(doubts, newest_page), np.pad(wild, newest_page)
 
 

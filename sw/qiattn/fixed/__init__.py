@@ -22,7 +22,7 @@ def run(rows: np.ndarray, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
     # Few positions are marked, so they are listed and dealt with apart from the rest.
     places = np.flatnonzero(marked)
     owners, marked_psi = places // rows.shape[1], psi.take(places)
-    marked_count = np.bincount(owners, minlength=len(rows))
+    marked_count = np.bincount(owners, minlength=len(rows)).astype(np.int64)  # 32 bits on a board
     marked_sum = np.bincount(owners, marked_psi, len(rows)).astype(np.int64)  # exact: under 2^53
     sums = np.stack([psi.sum(axis=1) - marked_sum, marked_sum])
     counts = np.stack([live.sum(axis=1, dtype=np.int32) - marked_count, marked_count])

@@ -44,7 +44,7 @@ class Resamples:
 
     def mean(self, values: ArrayLike) -> np.ndarray:
         """Of a value for each request."""
-        sums = np.bincount(self._block_of, values)
+        sums = np.bincount(self._block_of, np.asarray(values, float))
         return np.asarray(self._counts @ sums / (self._counts @ self._sizes))
 
     def percentile(self, values: np.ndarray, percent: float) -> np.ndarray:

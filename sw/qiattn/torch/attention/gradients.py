@@ -18,7 +18,7 @@ def without_gradient(result: Tensor, reason: str, source: Tensor | None = None) 
     if not torch.is_grad_enabled():
         return result
     source = torch.empty(0, requires_grad=True) if source is None else source
-    kept: Tensor = _Refusal.apply(source, [result], reason)  # type: ignore[no-untyped-call]
+    kept: Tensor = _Refusal.apply(source, [result], reason)
     return kept
 
 
