@@ -20,7 +20,7 @@ from qiattn.config import Config
 from qiattn.engine import coding, tiles
 from qiattn.engine import formats as f
 from qiattn.engine.layout import BEAT, FIRST_TOKEN_SLOT, Layout, coded_pages
-from qiattn.engine.queries import Queries, fetch_gap
+from qiattn.engine.queries import Queries, fetch_gap, operator_settings
 from qiattn.engine.tiles import Kind, Writes
 from qiattn.errors import InputError
 from qiattn.search import PAGE, Search
@@ -132,9 +132,7 @@ class EngineCache(Cache):
         return both.clip(-f.LARGEST, f.LARGEST, out=both)
 
     def _append(self, keys: np.ndarray, values: np.ndarray) -> None:
-        new = np.pad(
-            np.stack([keys, values]), [*[(0, 0)] * 3, (0, self._layout.width - self.width)]
-        )
+        new = self._widened(np.stack([keys, values]))
         largest = np.maximum(self._largest, np.abs(new).max((2, 3), initial=0))
         if largest.max() > f.LARGEST:
             raise InputError(
@@ -203,9 +201,8 @@ class EngineCache(Cache):
 
     def _parts(self, queries: np.ndarray, configs: tuple[Config, ...], scale: float) -> list[_Part]:
         """A group that is too large is searched in parts, each of which fetches for itself."""
-        grouped = np.pad(queries, ((0, 0), (0, self._layout.width - self.width)))
-        grouped = grouped.reshape(self.heads, -1, self._layout.width)
-        by_head = np.resize(np.array(configs, object), grouped.shape[:2])
+        grouped = self._widened(queries).reshape(self.heads, -1, self._layout.width)
+        by_head = np.resize(operator_settings(configs), (*grouped.shape[:2], 2))
         tops = coding.key_top(self._largest[0]), coding.value_top(self._largest[1])
         count = math.ceil(grouped.shape[1] / f.MOST_GROUP)
         return [
@@ -275,6 +272,10 @@ class EngineCache(Cache):
         start = coded_pages(tokens) * PAGE
         tail = self._tail[:, :, start - self._tail_start :]
         self._tail, self._tail_start, self._stored = tail, start, tokens
+
+    def _widened(self, numbers: np.ndarray) -> np.ndarray:
+        missing = self._layout.width - self.width
+        return np.pad(numbers, [*[(0, 0)] * (numbers.ndim - 1), (0, missing)]) if missing else numbers
 
     def _place_of(self, head: int) -> tuple[int, int]:
         """Its piece, and its offset there."""

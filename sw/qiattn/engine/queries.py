@@ -30,7 +30,7 @@ class Queries:
     Args:
         queries: ``[heads, group, width]``.
         scale: of the logits.
-        configs: ``[heads, group]``.
+        operators: ``[heads, group, 2]``, from :func:`operator_settings`.
         newest_keys: ``[heads, width]``. Logits are counted from these keys', since only their
             differences matter, and some models' are all huge.
         key_tops, value_tops: each head's top exponents.
@@ -40,7 +40,7 @@ class Queries:
         self,
         queries: np.ndarray,
         scale: float,
-        configs: np.ndarray,
+        operators: np.ndarray,
         newest_keys: np.ndarray,
         key_tops: np.ndarray,
         value_tops: np.ndarray,
@@ -54,22 +54,16 @@ class Queries:
         # One unit of a key would move a larger query's logits by half an octave, so the row is
         # decided by its largest logit either way.
         self._queries /= np.maximum(np.abs(self._queries).max(-1, keepdims=True) / f.LARGEST, 1)
-        self._settings = [
-            _operator_fields(config) | {"key_top": int(key_top), "value_top": int(value_top)}
-            for group, key_top, value_top in zip(configs, key_tops, value_tops, strict=True)
-            for config in group
-        ]
+        tops = _in_high_word("key_top", key_tops) | _in_high_word("value_top", value_tops)
+        self._settings = operators.copy()
+        self._settings[..., 1] |= tops[:, None]
 
     def packed(self) -> bytes:
         """The query heads of a request."""
-        halves = self._queries.astype("<f2")
-        biases = np.rint(-f.OCTAVE * (halves * self._newest_keys).sum(-1)).astype(np.int64)
-        return b"".join(
-            tiles.beat(tiles.SETTINGS, bias=bias, **settings) + channels.tobytes()
-            for settings, bias, channels in zip(
-                self._settings, biases.ravel().tolist(), np.concatenate(halves), strict=True
-            )
-        )
+        halves, settings = self._queries.astype("<f2"), self._settings.copy()
+        biases = np.rint(-f.OCTAVE * (halves * self._newest_keys).sum(-1))
+        settings[..., 1] |= _in_high_word("bias", biases)
+        return np.concatenate([settings.view("<f2"), halves], -1).tobytes()
 
     def shrink(self, saturated: np.ndarray) -> None:
         """Scale down the queries whose logits saturated. Their largest still leads by far."""
@@ -82,8 +76,18 @@ class Queries:
         return np.asarray(outputs, np.float32)
 
 
-@lru_cache(maxsize=4096)
-def _operator_fields(config: Config) -> dict[str, int]:
-    fields = {name: int(n) for name, n in quantise(config)._asdict().items() if name != "root"}
-    mark_gap = round(-f.OCTAVE * math.log2(max(config.threshold, MIN_THRESHOLD)))
-    return fields | {"mark_gap": mark_gap}
+@lru_cache(maxsize=1024)
+def operator_settings(configs: tuple[Config, ...]) -> np.ndarray:
+    """The part of each query head's settings that is its config's, as two 64-bit words."""
+    beats = []
+    for config in configs:
+        fields = {name: int(n) for name, n in quantise(config)._asdict().items() if name != "root"}
+        mark_gap = round(-f.OCTAVE * math.log2(max(config.threshold, MIN_THRESHOLD)))
+        beats.append(tiles.beat(tiles.SETTINGS, mark_gap=mark_gap, **fields))
+    return np.frombuffer(b"".join(beats), "<i8").reshape(-1, 2)
+
+
+def _in_high_word(name: str, values: np.ndarray) -> np.ndarray:
+    """A field of the settings, in two's complement and in its place."""
+    field = tiles.SETTINGS[name]
+    return (values.astype(np.int64) & (1 << field.width) - 1) << field.offset - 64

@@ -120,9 +120,8 @@ def pack(kind: Kind, writes: Sequence[Writes] = (), rest: bytes = b"", **header:
 
 
 def beat(fields: Fields, **values: int) -> bytes:
-    """One beat. A negative value is given in two's complement."""
-    wrapped = {name: unsigned(value, fields[name]) for name, value in values.items()}
-    return fields.encode(**wrapped).to_bytes(BEAT, "little")
+    """One beat."""
+    return fields.encode(**values).to_bytes(BEAT, "little")
 
 
 def unsigned(value: int, field: Field) -> int:
