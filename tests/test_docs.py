@@ -54,7 +54,9 @@ def test_the_names_and_files_that_it_mentions_exist(page):
 @each_page
 def test_its_commands_and_their_options_exist(page):
     text = "\n".join(blocks(page, "sh") + re.findall(r"`(qiattn [^`]+)`", PAGES[page]))
-    for line in re.findall(r"^ *(?:\.venv/bin/)?qiattn (.+)", text.replace("\\\n", ""), re.MULTILINE):
+    for line in re.findall(
+        r"^ *(?:\.venv/bin/)?qiattn (.+)", text.replace("\\\n", ""), re.MULTILINE
+    ):
         command, words = main, shlex.split(line, comments=True)
         while isinstance(command, click.Group) and words and not words[0].startswith("-"):
             command = command.commands[words.pop(0)]

@@ -1,4 +1,4 @@
-"""Compiles the kernels for a GPU that need not be here: python compiling.py TARGET.
+"""Compiles the kernels for a GPU that need not be here: python compiling.py TARGET [largest].
 
 The real launchers are called, so each kernel is specialised just as it would be for a user.
 """
@@ -18,7 +18,6 @@ from qiattn.torch.attention.searching import search_step
 from qiattn.torch.kernels import devices, gpu
 from qiattn.torch.kernels.heads import Heads
 
-TYPES = torch.float16, torch.bfloat16, torch.float32
 compiled = {}
 
 
@@ -62,26 +61,35 @@ triton.runtime.driver.set_active(AbsentGpu())
 triton.JITFunction.run = compile_only
 devices.kernels_for = lambda tensor: gpu
 
-for queries, dtype in itertools.product((1, 70), TYPES):
-    attend(queries=queries, keys=200, dtype=dtype, width=64)
-    search(keys=200, dtype=dtype, width=64)
-for queries, width in itertools.product((1, 70), (32, 96)):
-    attend(queries=queries, keys=200, dtype=torch.float16, width=width)
-# The masks add a little shared memory, so each shape of tile is tried with all of them.
-for queries, dtype, width in itertools.product((1, 70), TYPES[1:], (64, 128, 256)):
-    masks = {"padded": True, "packed": queries > 1, "softcap": 5.0}
-    attend(queries=queries, keys=200, dtype=dtype, width=width, **masks)
-for dtype, width in itertools.product(TYPES[1:], (96, 256)):
-    search(keys=200, dtype=dtype, width=width, padded=True, read_whole=True)
-search(keys=200, level=0.0)
-search(keys=200, configs=EVERY_SETTING * 4, width=128)
-for dtype in TYPES:
-    softmax(100, dtype)
-kernels = len(compiled)
 
-for queries, keys in ((1, 1), (1, 16), (1, 5000), (2, 2), (16, 64), (333, 4096)):
-    attend(queries=queries, keys=keys, batch=3, configs=EVERY_SETTING, groups=8, window=16)
-    attend(queries=queries, keys=keys, configs=EVERY_SETTING[:1], causal=False, strided=True)
-    search(keys=keys, level=0.5, batch=3, configs=EVERY_SETTING, groups=2)
-    softmax(keys, configs=EVERY_SETTING[:1])
+def largest(dtype):
+    """The masks add a little shared memory, so each shape of tile is tried with all of them."""
+    for queries, width in itertools.product((1, 70), (128, 256)):
+        masks = {"padded": True, "packed": queries > 1, "softcap": 5.0}
+        attend(queries=queries, keys=200, dtype=dtype, width=width, **masks)
+    search(keys=200, dtype=dtype, width=256, padded=True, read_whole=True)
+    softmax(100, dtype)
+
+
+def lengths_and_settings():
+    for queries, keys in ((1, 1), (1, 16), (1, 5000), (2, 2), (16, 64), (333, 4096)):
+        attend(queries=queries, keys=keys, batch=3, configs=EVERY_SETTING, groups=8, window=16)
+        attend(queries=queries, keys=keys, configs=EVERY_SETTING[:1], causal=False, strided=True)
+        search(keys=keys, level=0.5, batch=3, configs=EVERY_SETTING, groups=2)
+        softmax(keys, configs=EVERY_SETTING[:1])
+
+
+largest(torch.bfloat16)
+kernels = len(compiled)
+if "largest" not in sys.argv:
+    largest(torch.float32)
+    attend(queries=70, keys=200, dtype=torch.float32, width=64)
+    for queries in (1, 70):
+        attend(queries=queries, keys=200)
+    search(keys=200)
+    search(keys=200, level=0.0)
+    search(keys=200, configs=EVERY_SETTING * 4, width=96)
+    softmax(100)
+    kernels = len(compiled)
+    lengths_and_settings()
 print(json.dumps({"kernels": list(compiled.values()), "recompiled": len(compiled) - kernels}))

@@ -2,7 +2,7 @@ import pytest
 
 from qiattn.cli import doctor_gpu
 from qiattn.diagnostics import kernel_checks, kernel_speed
-from qiattn.testbed.assumptions import Shape
+from qiattn.testbed.shapes import Shape
 from qiattn.torch.kernels import gpu
 from running import invoke
 

@@ -48,9 +48,9 @@ BUGS = [
 ]
 
 
-def formal(name, folder, **environment):
+def formal(name, folder, *options, **environment):
     return subprocess.run(
-        [sys.executable, "-m", "qiattn_hw.formal", name, "--folder", folder],
+        [sys.executable, "-m", "qiattn_hw.formal", name, "--folder", folder, *options],
         env=os.environ | environment,
         capture_output=True,
         text=True,
@@ -70,7 +70,8 @@ def test_planted_bug_is_refuted(name, file, right, wrong, claim, tmp_path):
     text = source.read_text()
     assert right in text
     source.write_text(text.replace(right, wrong))
-    done = formal(name, tmp_path / "formal", PYTHONPATH=str(tmp_path))
+    # The solver would go on looking for failures of the other claims, until its time ran out.
+    done = formal(name, tmp_path / "formal", "--timeout=20", PYTHONPATH=str(tmp_path))
     refuted = [line for line in done.stdout.splitlines() if "REFUTED" in line]
     assert done.returncode == 1
     assert any(claim in line for line in refuted), done.stdout + done.stderr

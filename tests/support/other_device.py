@@ -11,6 +11,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from qiattn.torch.kernels import heads
+
 DEVICE = torch.device("meta")
 aten = torch.ops.aten
 # CUDA lets these take CPU tensors: a copy's other side, and indices.
@@ -78,5 +80,10 @@ def other_device():
         """torch would drop the values on the way to ``meta``, before any operator saw them."""
         return make_tensor(values, **options).to(device)
 
-    with patch.object(torch, "tensor", tensor), _Operators():
-        yield DEVICE
+    # These keep tensors by their device, and one from the real meta device has no values.
+    heads._remembered.cache_clear()
+    try:
+        with patch.object(torch, "tensor", tensor), _Operators():
+            yield DEVICE
+    finally:
+        heads._remembered.cache_clear()
