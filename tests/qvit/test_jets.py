@@ -98,7 +98,7 @@ def test_memory_does_not_hold_the_images(tmp_path, write, name):
     ("changes", "message"),
     [
         ({"m0": None}, "has no m0, only"),
-        ({"X_jets": np.zeros((4, 3, 32, 32))}, r"an image is \(.*32, 32"),
+        ({"X_jets": np.zeros((4, 5, 5, 5))}, "its channels cannot be told"),
         ({"y": np.array([0, 1, 2, 1])}, "labels must be 0 or 1, not 2"),
         ({"pt": np.full(4, np.nan)}, "NaN or infinite pT"),
         ({"pt": np.ones((4, 2))}, r"pt is \(4, 2\)"),
@@ -141,7 +141,10 @@ def trained(tmp_path_factory):
 def test_both_models_learn_from_the_images(trained):
     folder, _, found = trained
     (table,) = (section["table"] for section in found["sections"])
-    assert [(row["model"], row["seeds"]) for row in table] == [("quantum", 2), ("classical", 2)]
+    assert [(row["model"], row["seeds"]) for row in table] == [
+        (name, 2) for name in ("quantum", "classical", "summed pT")
+    ]
+    assert max(sample["summed_pt_auc"] for sample in found["samples"]) < 0.7
     assert min(sample["test_auc"] for sample in found["samples"]) > 0.95
     assert (folder / "figure-1.png").exists()
 
@@ -161,6 +164,31 @@ def test_a_checkpoint_scores_the_same_and_runs_through_the_rtl(trained):
     assert rtl["rows"] == 60 * 2 * 26
 
 
+def test_it_says_when_nothing_was_marked(trained):
+    arguments = ["qvit", "eval", trained[0] / "quantum-0.pt", *trained[1]]
+    assert "Nothing was marked" in invoke(*arguments)
+    assert "100.0% of attention rows" in invoke(*arguments, "--order=fixed", "--oracle=relative")
+
+
+@pytest.mark.parametrize("image", [(3, 32, 32), (1, 300, 251), None])
+def test_other_images_and_constituents_without_ids_train(tmp_path, image):
+    particles, labels = constituents(60)
+    particles[labels == 1, :, 1:3] *= 0.01  # with no ids, only its width tells a jet's label
+    data = tmp_path / "jets.npz"
+    np.savez(data, X=particles[..., :3], y=labels)
+    if image:
+        images = np.zeros((60, *image), np.float32)
+        images[labels == 1, -1, -1, -1] = images[labels == 0, -1, 16, 16] = 1
+        data = write_hdf5(tmp_path / "jets.h5", columns(60) | {"X_jets": images})
+    options = ["--seeds=1", "--epochs=8", "--learning-rate=0.01", "--batch=8", "--json"]
+    found = invoke("qvit", "train", data, *options, "-o", tmp_path / "run")
+    scored = invoke("qvit", "eval", tmp_path / "run/quantum-0.pt", data, "--json")
+    assert scored["auc"]["softmax"] == found["samples"][0]["test_auc"] > 0.9
+    assert Checkpoint.load(tmp_path / "run/quantum-0.pt").model.architecture.image == (
+        image or (1, 125, 125)
+    )
+
+
 def test_a_trained_circuit_is_exported(trained):
     folder = trained[0]
     program = invoke(
@@ -176,6 +204,8 @@ def test_version_1_names_and_shapes_stay(tmp_path):
     stored = torch.load(tmp_path / "a.pt")
     assert (stored["format"], stored["version"]) == ("qiattn-qvit", 1)
     assert stored["state"]["blocks.0.attend.1.pyramid.angles"].shape == (1, 28)
+    del stored["architecture"]["image"]  # the first release did not store it
+    torch.save(stored, tmp_path / "a.pt")
     assert Checkpoint.load(tmp_path / "a.pt")[1:] == (3, "abc")
     torch.save(stored | {"version": 2}, tmp_path / "a.pt")
     with pytest.raises(InputError, match="qiattn-qvit 2"):

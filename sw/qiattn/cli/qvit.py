@@ -8,17 +8,27 @@ import attrs
 import click
 
 from qiattn.backends import opened_backend
-from qiattn.cli.options import backend_option, json_option, run_folder_option, setting_options
+from qiattn.cli.options import (
+    Number,
+    backend_option,
+    json_option,
+    run_folder_option,
+    setting_options,
+)
 from qiattn.cli.recording import recording
 from qiattn.config import Config
 from qiattn.errors import InputError
 from qiattn.plan import Plan
-from qiattn.progress import LOADING, notice, progress
+from qiattn.progress import LOADING, notice, progress, say
 
 if TYPE_CHECKING:
     from qiattn.qvit.jets import Jets
 
 _EXISTING = click.Path(exists=True, dir_okay=False, path_type=Path)
+_NOTHING_MARKED = (
+    "Nothing was marked and amplified, so QI-Attn was softmax. Try --oracle relative, or a lower "
+    "--threshold"
+)
 _data = click.argument("data", type=_EXISTING, nargs=-1, required=True)
 _labels = click.option(
     "--labels", type=_EXISTING, help="For a .npy of constituents: a .npy of 0 and 1."
@@ -38,6 +48,8 @@ def qvit() -> None:
 @click.option("--dimension", type=click.IntRange(2, 4096), default=8)
 @click.option("--heads", type=click.IntRange(min=1), default=1)
 @click.option("--blocks", type=click.IntRange(1, 64), default=1)
+@click.option("--learning-rate", type=Number(0, 10, min_open=True), default=5e-4)
+@click.option("--batch", type=click.IntRange(1, 4096), default=32)
 @run_folder_option
 @json_option
 def train(
@@ -45,6 +57,8 @@ def train(
     labels: Path | None,
     seeds: int,
     epochs: int,
+    learning_rate: float,
+    batch: int,
     output: Path | None,
     as_json: bool,
     **sizes: Any,
@@ -56,11 +70,15 @@ def train(
         from qiattn.runs.store import Run, unused_folder
 
     folder = unused_folder(output, "qvit")
-    shapes = {"quantum": Architecture(**sizes), "classical": Architecture(quantum=False, **sizes)}
-    JetClassifier(shapes["quantum"])  # refuses bad sizes before any data is read
+    JetClassifier(Architecture(**sizes))  # refuses bad sizes before any data is read
     jets = _read(data, labels)
+    shapes = {
+        name: Architecture(quantum=name == "quantum", image=jets.image, **sizes)
+        for name in ("quantum", "classical")
+    }
     splits = [jets.split(seed) for seed in range(seeds)]
     settings = {"data": [path.name for path in data], "jets": len(jets), "epochs": epochs}
+    settings |= {"learning_rate": learning_rate, "batch": batch}
     with (
         recording(Run.create(folder, "qvit", "measured", settings | sizes)) as run,
         progress(total=len(shapes) * seeds * epochs, unit="epoch") as bar,
@@ -74,11 +92,14 @@ def train(
             for name, shape in shapes.items():
                 bar.set_description(f"{name}, seed {seed}")
                 path = folder / f"{name}-{seed}.pt"
-                model = training.train(jets, shape, seed, epochs, path, on_epoch)
+                model = training.train(
+                    jets, shape, seed, epochs, path, on_epoch, rate=learning_rate, batch_size=batch
+                )
                 (validation, _), (test, roc) = (training.score(model, jets, s) for s in split[1:])
                 found = {"validation_auc": validation, "test_auc": test, "roc": roc}
+                found["summed_pt_auc"] = training.summed_pt_auc(jets, split)
                 run.add([{"model": name, "seed": seed} | found])
-    click.echo(conclude(run, as_json))
+    say(conclude(run, as_json))
 
 
 @qvit.command("eval")
@@ -110,6 +131,7 @@ def evaluate(
 
         from qiattn.qvit.training import Checkpoint, score
         from qiattn.torch.attention.seam import softmax_on
+        from qiattn.torch.attention.softmax import qi_softmax_with_steps
         from qiattn.torch.kernels.heads import Heads
 
     if isinstance(config, Plan):
@@ -120,22 +142,35 @@ def evaluate(
     with opened_backend(backend) as opened:
         jets = _read(data, labels)
         chosen = jets.split(seed).test if jets.fingerprint == trained_on else np.arange(len(jets))
-        found = {}
+        found, steps, softmax = {}, [], softmax_on(opened, Heads(config))
+
+        def counting(scores: torch.Tensor) -> torch.Tensor:
+            steps.append(qi_softmax_with_steps(scores, config)[1].flatten())
+            return softmax(scores)
+
         for name in ("softmax", "qiattn"):
             for attention in model.attentions():
                 attention.shots = shots
                 if name == "qiattn":
-                    attention.softmax = softmax_on(opened, Heads(config))
+                    attention.softmax = counting
             torch.manual_seed(config.seed)  # the same shots for both
             found[name] = score(model, jets, chosen)[0]
         rows = opened.counters().rows if opened else None
+    amplified = torch.cat(steps).ne(0).double().mean().item()
     if as_json:
-        request = {"jets": len(chosen), "shots": shots, "backend": backend, "rows": rows}
-        click.echo(json.dumps(request | {"config": attrs.asdict(config), "auc": found}))
+        request: dict[str, Any] = {
+            "jets": len(chosen),
+            "shots": shots,
+            "backend": backend,
+            "rows": rows,
+        }
+        request["amplified"] = amplified
+        say(json.dumps(request | {"config": attrs.asdict(config), "auc": found}))
     else:
         noise = f", with the simulated noise of {shots} shots" if shots else ""
-        click.echo(f"AUC, measured on {len(chosen):,} jets{noise}")
-        click.echo(f"  softmax  {found['softmax']:.4f}\n  QI-Attn  {found['qiattn']:.4f}")
+        say(f"AUC, measured on {len(chosen):,} jets{noise}")
+        say(f"  softmax  {found['softmax']:.4f}\n  QI-Attn  {found['qiattn']:.4f}")
+        say(f"{amplified:.1%} of attention rows were amplified" if amplified else _NOTHING_MARKED)
 
 
 @qvit.command()
@@ -170,7 +205,7 @@ def qasm(checkpoint: Path, x_i: str, x_j: str | None, block: int, head: int, as_
         program = state_circuit(vector(x_i), pyramid, head)
     else:
         program = attention_circuit(vector(x_i), vector(x_j), pyramid, head)
-    click.echo(json.dumps({"qasm": program}) if as_json else program.rstrip("\n"))
+    say(json.dumps({"qasm": program}) if as_json else program.rstrip("\n"))
 
 
 def _read(paths: tuple[Path, ...], labels: Path | None) -> "Jets":

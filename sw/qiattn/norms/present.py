@@ -71,7 +71,16 @@ def _weights(weights: pd.DataFrame) -> Section:
             )
             axes.loglog(ends, law(ends), color=points.get_color())
             text += f"The {_NAMES[norm]} norm's exponent in the width is {law}: {law.verdict}. "
-    axes.set(xlabel="width", title="Mean norm of a weight matrix")
+    for model, own in weights.iterrows():
+        place = {"xytext": (4, 4), "textcoords": "offset points", "fontsize": 8}
+        for norm in NORMS:
+            axes.annotate(_plain(str(model)), (own["width"], own[norm]), **place)
+    # A logarithmic axis would have few numbers or none, over so short a range.
+    widths = weights["width"].unique()
+    axes.set_xticks(widths, [f"{width:g}" for width in widths])
+    axes.set_xticks([], minor=True)
+    axes.margins(0.2)
+    axes.set(xlabel="width", ylabel="norm", title="Mean norm of a weight matrix")
     axes.legend()
     text += (
         "The claim is at most 0.5. Models also differ in training, which the fit takes for noise."

@@ -1,5 +1,6 @@
 """The jet classifier: a vision transformer, whose head also sees the jet's pT and mass."""
 
+import math
 from typing import Any
 
 import attrs
@@ -11,21 +12,27 @@ from qiattn.qvit.attention import DotProductAttention, OrthogonalAttention
 
 #: Tracks, ECAL and HCAL, on the CMS barrel's grid.
 IMAGE_SHAPE = (3, 125, 125)
-PATCH = 25
 FEATURES = ("pt", "m0")
-_PATCHES = (IMAGE_SHAPE[1] // PATCH) ** 2
+#: Any image is cut into this many patches along each side, after padding if need be.
+_SIDE = 5
+_PATCHES = _SIDE**2
 _HEAD_WIDTH = 32
 
 
 @attrs.frozen(kw_only=True)
 class Architecture:
-    """The defaults are the paper's. ``quantum=False`` is its classical twin."""
+    """The defaults are the paper's. ``quantum=False`` is its classical twin.
+
+    Attributes:
+        image: its channels, height and width.
+    """
 
     quantum: bool = True
     dimension: int = 8
     heads: int = 1
     blocks: int = 1
     dropout: float = 0.5
+    image: tuple[int, ...] = attrs.field(default=IMAGE_SHAPE, converter=tuple[int, ...])
 
 
 class _Block(nn.Module):
@@ -61,7 +68,9 @@ class JetClassifier(nn.Module):
     def __init__(self, architecture: Architecture = Architecture()) -> None:
         super().__init__()
         self.architecture, width = architecture, architecture.dimension
-        self.embed = nn.Linear(IMAGE_SHAPE[0] * PATCH**2, width)
+        channels, *sides = architecture.image
+        self._patch = [math.ceil(side / _SIDE) for side in sides]
+        self.embed = nn.Linear(channels * math.prod(self._patch), width)
         # Most pixels are seldom lit, so random weights would stay, as noise to be learned by heart.
         nn.init.zeros_(self.embed.weight)
         # The first row is the class token.
@@ -71,7 +80,7 @@ class JetClassifier(nn.Module):
         self.head = nn.Sequential(
             nn.Linear(width + len(FEATURES), _HEAD_WIDTH), nn.GELU(), nn.Linear(_HEAD_WIDTH, 1)
         )
-        self.register_buffer("pixel_scale", torch.ones(IMAGE_SHAPE[0]))
+        self.register_buffer("pixel_scale", torch.ones(channels))
         self.register_buffer("feature_low", torch.zeros(len(FEATURES)))
         self.register_buffer("feature_span", torch.ones(len(FEATURES)))
 
@@ -87,14 +96,17 @@ class JetClassifier(nn.Module):
         self.feature_low = low
 
     def forward(self, images: Tensor, features: Tensor) -> Tensor:
-        if images.shape[1:] != IMAGE_SHAPE or features.shape != (len(images), len(FEATURES)):
+        image, (high, wide) = self.architecture.image, self._patch
+        if images.shape[1:] != image or features.shape != (len(images), len(FEATURES)):
             raise InputError(
-                f"images must be [jets, {str(IMAGE_SHAPE)[1:-1]}] and features [jets, 2], "
+                f"images must be [jets, {str(image)[1:-1]}] and features [jets, 2], "
                 f"not {list(images.shape)} and {list(features.shape)}"
             )
-        patches = images.unfold(2, PATCH, PATCH).unfold(3, PATCH, PATCH).permute(0, 2, 3, 1, 4, 5)
+        if image[1:] != (_SIDE * high, _SIDE * wide):
+            images = nn.functional.pad(images, (0, -image[2] % _SIDE, 0, -image[1] % _SIDE))
+        patches = images.unfold(2, high, high).unfold(3, wide, wide).permute(0, 2, 3, 1, 4, 5)
         # Scaling the weights, and not the images, is a hundredth of the work.
-        weight = self.embed.weight / self.pixel_scale.repeat_interleave(PATCH**2)
+        weight = self.embed.weight / self.pixel_scale.repeat_interleave(high * wide)
         tokens = nn.functional.linear(patches.reshape(len(images), _PATCHES, -1), weight)
         tokens = nn.functional.pad(tokens + self.embed.bias, (0, 0, 1, 0)) + self.positions
         summary = self.norm(self.blocks(tokens)[:, 0])

@@ -26,6 +26,10 @@ def sections(run: Run) -> list[Section]:
         grid = np.linspace(0, 1, curves.shape[1])
         axes.plot(grid, curves.mean(0), label=f"{name}: {test}")
         axes.fill_between(grid, curves.min(0), curves.max(0), alpha=0.2)
+    if "summed_pt_auc" in samples:
+        baseline = samples.drop_duplicates("seed")["summed_pt_auc"]
+        scores = {"validation AUC": "", "test AUC": _spread(baseline)}
+        rows.append({"model": "summed pT", "seeds": len(baseline)} | scores)
     axes.plot([0, 1], [0, 1], color="grey", linestyle=":")
     axes.set(xlabel="false-positive rate", ylabel="true-positive rate", aspect="equal")
     axes.set_title("Test ROC: the mean, and the seeds' range")

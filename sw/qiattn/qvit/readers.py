@@ -50,11 +50,11 @@ def from_constituents(particles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Images and features from ``[jets, particles, (pT, rapidity, azimuth, PDG id)]``.
 
     Padding has no pT. Particles count as massless, and outside the image only in the features.
+    Without the ids, an image has one channel, for all particles.
     """
     if not np.isfinite(particles).all() or (particles[..., 0] < 0).any():
         raise InputError("a constituent has a NaN, an infinity or a negative pT")
-    pt, rapidity, azimuth, kind = np.moveaxis(particles.astype(np.float64), -1, 0)
-    kind = np.abs(kind)
+    pt, rapidity, azimuth, *ids = np.moveaxis(particles.astype(np.float64), -1, 0)
     px, py, pz, energy = (
         (pt * each).sum(1)
         for each in (np.cos(azimuth), np.sin(azimuth), np.sinh(rapidity), np.cosh(rapidity))
@@ -69,18 +69,25 @@ def from_constituents(particles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         np.floor(each / PIXEL + side / 2) for each in (rapidity - centre[:, None], turned)
     )
     seen = (np.minimum(row, column) >= 0) & (np.maximum(row, column) < side)
-    seen &= ~np.isin(kind, _INVISIBLE)
-    showers = np.isin(kind, (_ELECTRON, _PHOTON, 111))
-    images = np.zeros((len(pt), *IMAGE_SHAPE), np.float32)
-    for channel, hits in enumerate((~np.isin(kind, _NEUTRAL), showers, ~showers & (kind != _MUON))):
+    channels = _detected(np.abs(ids[0])) if ids else [seen]
+    images = np.zeros((len(pt), len(channels), side, side), np.float32)
+    for channel, hits in enumerate(channels):
         at = np.nonzero(hits & seen)
         np.add.at(images[:, channel], (at[0], row[at].astype(int), column[at].astype(int)), pt[at])
     return images, np.stack([jet_pt, mass], 1)
 
 
+def _detected(kind: np.ndarray) -> list[np.ndarray]:
+    """Which particles the tracker sees, and the two calorimeters."""
+    showers, visible = np.isin(kind, (_ELECTRON, _PHOTON, 111)), ~np.isin(kind, _INVISIBLE)
+    return [visible & ~np.isin(kind, _NEUTRAL), showers, visible & ~showers & (kind != _MUON)]
+
+
 def _constituents(particles: np.ndarray, labels: np.ndarray) -> Iterator[Chunk]:
-    if particles.ndim != 3 or particles.shape[2] != 4:
-        raise InputError(f"constituents must be [jets, particles, 4], not {list(particles.shape)}")
+    if particles.ndim != 3 or particles.shape[2] not in (3, 4):
+        raise InputError(
+            f"constituents must be [jets, particles, 3 or 4], not {list(particles.shape)}"
+        )
     _check_lengths(particles, labels=labels)
     for part in _parts(len(particles)):
         yield Chunk(*from_constituents(particles[part]), labels[part].reshape(-1))
@@ -136,11 +143,12 @@ def _column(present: Iterable[str], names: Iterable[str]) -> str:
 
 
 def _cms_chunk(images: np.ndarray, pt: np.ndarray, mass: np.ndarray, labels: np.ndarray) -> Chunk:
-    channels_last = (*IMAGE_SHAPE[1:], IMAGE_SHAPE[0])
-    if images.shape[1:] == channels_last:
+    if images.ndim == 3:
+        images = images[:, None]
+    elif images.ndim != 4 or images.shape[1] == images.shape[3]:
+        raise InputError(f"an image is {images.shape[1:]}, so its channels cannot be told")
+    elif images.shape[3] < images.shape[1]:
         images = np.moveaxis(images, -1, 1)
-    if images.shape[1:] != IMAGE_SHAPE:
-        raise InputError(f"an image is {images.shape[1:]}, not {channels_last} or {IMAGE_SHAPE}")
     _check_lengths(images, pt=pt, m0=mass, y=labels)
     return Chunk(images, np.stack([pt.reshape(-1), mass.reshape(-1)], 1), labels.reshape(-1))
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from qiattn.errors import InputError, first_line
 from qiattn.files import replacing
-from qiattn.qvit.jets import Jets
+from qiattn.qvit.jets import Jets, Split
 from qiattn.qvit.model import Architecture, JetClassifier
 
 FORMAT, VERSION = "qiattn-qvit", 1
@@ -66,9 +66,9 @@ def step(
     optimiser.step()
 
 
-def new_optimiser(model: JetClassifier) -> torch.optim.Optimizer:
+def new_optimiser(model: JetClassifier, rate: float = LEARNING_RATE) -> torch.optim.Optimizer:
     """The paper's."""
-    return torch.optim.Adam(model.parameters(), LEARNING_RATE, fused=True)
+    return torch.optim.Adam(model.parameters(), rate, fused=True)
 
 
 def train(
@@ -78,6 +78,9 @@ def train(
     epochs: int,
     path: Path,
     on_epoch: Callable[[float], object] = float,
+    *,
+    rate: float = LEARNING_RATE,
+    batch_size: int = BATCH,
 ) -> JetClassifier:
     """The model of the epoch with the best validation AUC, which ``path`` holds all along."""
     split, rng = jets.split(seed), np.random.default_rng(seed)
@@ -85,10 +88,10 @@ def train(
         torch.manual_seed(seed)
         model = best = JetClassifier(architecture)
         model.fit_scales(jets.channel_totals[split.training], jets.features[split.training])
-        optimiser, best_auc = new_optimiser(model), -1.0
+        optimiser, best_auc = new_optimiser(model, rate), -1.0
         for _ in range(epochs):
             model.train()
-            for batch in _batches(rng.permutation(split.training)):
+            for batch in _batches(rng.permutation(split.training), batch_size):
                 step(model, optimiser, jets.inputs(batch, rng), jets.labels[batch])
             if (auc := score(model, jets, split.validation)[0]) > best_auc:
                 best, best_auc = copy.deepcopy(model), auc
@@ -105,9 +108,20 @@ def score(model: JetClassifier, jets: Jets, indices: np.ndarray) -> tuple[float,
         raise InputError(f"every jet has label {labels[0]:g}, so there is no AUC")
     model.eval()
     odds = torch.cat([model(*jets.inputs(batch)) for batch in _batches(indices)])
+    if not odds.isfinite().all():
+        raise InputError("the model's outputs are not finite: try a lower --learning-rate")
     false_rate, true_rate, _ = roc_curve(labels, odds)
     return float(roc_auc_score(labels, odds)), np.interp(ROC_GRID, false_rate, true_rate).tolist()
 
 
-def _batches(indices: np.ndarray) -> list[np.ndarray]:
-    return np.split(indices, range(BATCH, len(indices), BATCH))
+def summed_pt_auc(jets: Jets, split: Split) -> float:
+    """The test AUC of the jet's pT alone. The training jets say which label has the higher."""
+    training, test = (
+        float(roc_auc_score(jets.labels[part], jets.features[part, 0]))
+        for part in (split.training, split.test)
+    )
+    return test if training >= 0.5 else 1 - test
+
+
+def _batches(indices: np.ndarray, size: int = BATCH) -> list[np.ndarray]:
+    return np.split(indices, range(size, len(indices), size))
