@@ -15,6 +15,8 @@ from qiattn.reference import reference
 PAGE, CELLS = 64, 4
 #: A shorter context is searched as carefully as one of this many tokens.
 LEAST_TOKENS = 4096
+#: The host reads a context of up to this many tokens whole: most of it would be fetched anyway.
+LONGEST_UNSEARCHED = 512
 #: A page's doubt is the variance of its estimates' errors, but at most this many of their
 #: standard deviations.
 MOST_DEVIATIONS = 4.0

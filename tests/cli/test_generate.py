@@ -5,6 +5,7 @@ from click.testing import CliRunner
 
 from qiattn.cli import main
 from qiattn.texts import STORY
+from qiattn.torch.huggingface.language_model import LanguageModel
 
 
 def generate(*arguments):
@@ -26,6 +27,29 @@ def test_settings_reach_the_model(tiny_language_model):
     strong = as_json(tiny_language_model, "--order=fixed", "--weight=1")
     assert (strong["config"]["order"], strong["config"]["weight"]) == ("fixed", 1)
     assert strong["continuation"] != softmax["continuation"]
+
+
+def test_sampling_follows_its_seed_and_its_limits(tiny_language_model):
+    def text(*options):
+        return as_json(tiny_language_model, *options)["continuation"]
+
+    drawn = text("--temperature=5")
+    assert text("--temperature=5") == drawn != text("--temperature=5", "--seed=1")
+    assert text("--top-k=1") == text("--top-p=1e-6") == text("--temperature=0") == text() != drawn
+
+
+def test_text_is_passed_on_as_it_comes_in_whole_characters(tiny_language_model):
+    loaded, events = LanguageModel(tiny_language_model), []
+    text, _ = loaded.generate("Hello", 60, lambda: events.append(None), on_text=events.append)
+    ids = loaded.model.generate(loaded.encode("Hello"), max_new_tokens=60, do_sample=False)
+    assert "".join(filter(None, events)) == text == loaded.tokenizer.decode(ids[0, 5:])
+    assert any(events[:30])
+
+
+def test_an_instruct_model_answers_a_question():
+    arguments = ["HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?"]
+    assert "Paris" in generate(*arguments, "--chat", "--max-new-tokens=10").stdout
+    assert "add --chat" in generate(*arguments).stderr
 
 
 def test_the_search_reaches_the_model(tiny_language_model):
@@ -68,6 +92,7 @@ def test_the_core_and_its_model_write_the_same_text(tiny_language_model):
         (["Hello", "--backend=model", "--lanes=3"], "lanes"),
         (["Hello", "--max-new-tokens=2044"], "exceed the 2048"),
         (["Hello", "--level=-1"], "level must be"),
+        (["Hello", "--chat"], "has no chat template"),
         ([""], "empty"),
     ],
 )

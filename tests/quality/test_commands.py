@@ -150,6 +150,48 @@ def test_a_plan_is_not_overwritten_or_mixed_with_settings(tiny_language_model, t
     assert "leave out --weight" in invoke(*generate, "--weight=1", code=1)
 
 
+def test_a_plan_is_recommended_only_if_its_gain_is_shown(tiny_language_model, text, monkeypatch):
+    def said(high):
+        check = Comparison(
+            windows=8, baseline=1, perplexity=1, change=-0.0048, interval=(-0.03, high)
+        )
+        empty = Plan(model="m", fingerprint="00", layers={"h.0": (Config(),)})
+        monkeypatch.setattr("qiattn.quality.calibrate.calibrate", lambda *_: (empty, check))
+        return invoke("calibrate", tiny_language_model, "--text", text, "--context=64", "--force")
+
+    assert "Use it" in said(-0.001)
+    assert "Use it" not in said(0.0198)
+
+
+def test_an_encoder_is_judged_by_its_embeddings(tmp_path):
+    words = np.random.default_rng(0).choice(STORY.split(), 1500)
+    (tmp_path / "words.txt").write_text(" ".join(words))
+    model = "sentence-transformers/all-MiniLM-L6-v2"
+    arguments = [model, "--text", "words.txt", "--context=24", "--windows=48"]
+    exact = invoke("eval", *arguments, "--iterations=0", "--json")
+    assert (exact["same_neighbour"], exact["least_cosine"]) == (1, pytest.approx(1))
+    assert "nearest neighbours changed" in invoke("eval", *arguments, "--order=fixed", code=1)
+    assert "leave out --search" in invoke("eval", *arguments, "--search", code=1)
+    assert "only qiattn eval takes" in invoke("calibrate", *arguments, code=1)
+
+
+def test_what_cannot_be_scored_is_refused(tiny_language_model, text):
+    hf.WhisperConfig().save_pretrained("whisper")
+    assert "an encoder and a decoder" in invoke("eval", "whisper", "--text", text, code=1)
+    hf.AutoModel.from_pretrained(tiny_language_model).save_pretrained("headless")
+    assert "no weights for lm_head" in invoke("eval", "headless", "--text", text, code=1)
+
+
+def test_the_context_limit_is_found_under_text_config(tiny_language_model):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    sizes["num_attention_heads"] = 2
+    words = sizes | {"vocab_size": 256, "max_position_embeddings": 96, "num_key_value_heads": 2}
+    config = hf.Gemma3Config(text_config=words, vision_config=sizes, mm_tokens_per_image=4)
+    hf.Gemma3ForConditionalGeneration(config).save_pretrained("nested")
+    hf.AutoTokenizer.from_pretrained(tiny_language_model).save_pretrained("nested")
+    assert LanguageModel("nested").context == 96
+
+
 VERSION_1 = (
     '{"format": "qiattn-plan", "version": 1, "model": "m", "fingerprint": "00", "layers": '
     '{"h.0": [{}, {"iterations": 2, "weight": 0.5, "order": "reversed"}]}, "calibration": {}}\n'

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import click
 
-from qiattn.backends import opened_backend
+from qiattn.backends import Backend, opened_backend
 from qiattn.cli.options import (
     FILE,
     Number,
@@ -25,8 +25,8 @@ from qiattn.errors import InputError, QiattnError
 from qiattn.files import check_writable
 from qiattn.placement import Placement, in_words
 from qiattn.plan import Plan
-from qiattn.progress import LOADING, notice, progress
-from qiattn.search import Search
+from qiattn.progress import LOADING, notice, progress, say
+from qiattn.search import LONGEST_UNSEARCHED, Search
 
 if TYPE_CHECKING:
     from qiattn.quality.evaluate import Evaluation
@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 _LONGEST_DEFAULT_CONTEXT, _WINDOWS = 1024, 32
 # The search is for long contexts, where a window takes about a minute on a small CPU.
 _LONGEST_SEARCHED_CONTEXT, _SEARCHED_WINDOWS = 8192, 4
+_LIMIT, _ENCODER_LIMIT = 2.0, 10.0
+_PASSAGE_TOKENS, _PASSAGES, _LEAST_PASSAGES = 64, 256, 16
 
 _text_option = click.option("--text", type=FILE, required=True, help="A UTF-8 text file.")
 _context_option = click.option(
@@ -63,7 +65,10 @@ _context_option = click.option(
 @setting_options
 @search_options
 @click.option(
-    "--limit", type=Number(min=-100), default=2.0, help="Fail if perplexity rises by more percent."
+    "--limit",
+    type=Number(min=-100),
+    help="Fail if perplexity rises by more percent, or more percent of an encoder's nearest "
+    f"neighbours change.  [default: {_LIMIT:g}, or {_ENCODER_LIMIT:g}]",
 )
 @click.option("--picture", type=FILE, default="build/heads.png", help="Where the heat maps go.")
 @click.option(
@@ -80,7 +85,7 @@ def evaluate(
     placement: Placement,
     config: Config | Plan,
     search: Search | None,
-    limit: float,
+    limit: float | None,
     picture: Path,
     brief: bool,
     as_json: bool,
@@ -88,12 +93,12 @@ def evaluate(
     """Measure how QI-Attn changes MODEL's predictions: perplexity, KL and top-1 agreement.
 
     With --search it scores what decoding would give, by default in windows of up to 8192 tokens.
+    For a text encoder it compares the embeddings of 256 passages of 64 tokens.
     """
     with notice(LOADING):
         from qiattn.quality import evaluate as quality
         from qiattn.quality.picture import save_heat_maps
         from qiattn.quality.windows import cut_windows, read_corpus
-        from qiattn.torch.attention.searching import LONGEST_UNSEARCHED
         from qiattn.torch.huggingface.language_model import LanguageModel
 
     where = describe_placement(placement)
@@ -101,7 +106,17 @@ def evaluate(
     if not brief:
         check_writable(picture)
     with opened_backend(backend) as opened:
-        loaded = LanguageModel(model, placement)
+        loaded = LanguageModel(model, placement, may_be_encoder=True)
+        if loaded.is_encoder:
+            if search or scored:
+                raise InputError(f"{model} is a text encoder: leave out --search and --scored")
+            context = context or min(_PASSAGE_TOKENS, loaded.context or _PASSAGE_TOKENS)
+            ids = cut_windows(loaded, corpus, context, windows or _PASSAGES, _LEAST_PASSAGES)
+            request = {"model": model, "backend": backend, "context": context} | where
+            limit = _ENCODER_LIMIT if limit is None else limit
+            _judge_encoder(loaded.model, ids, config, opened, limit, request, as_json=as_json)
+            return
+        limit = _LIMIT if limit is None else limit
         context = context or _default_context(loaded.context, search)
         # The last token is only predicted. A backend searches at every length.
         if search and not opened and context - 1 <= LONGEST_UNSEARCHED:
@@ -122,15 +137,49 @@ def evaluate(
         request = {"model": model, "backend": backend, "context": context} | where
         figures = attrs.asdict(found)
         outcome = figures.pop("comparison") | figures | {"passed": passed}
-        click.echo(json.dumps(request | describe_setting(config, search) | outcome))
+        say(json.dumps(request | describe_setting(config, search) | outcome))
     else:
-        click.echo(
+        say(
             f"Measured on the last {found.scored} tokens of {result.windows} windows of {context}, "
             f"on {in_words(**where)}"
         )
-        click.echo("\n".join(_summary(found, picture)))
+        say("\n".join(_summary(found, picture)))
     if not passed:
         raise QiattnError(f"perplexity changed by {result.change:+.2%}: the limit is {limit:g}%")
+
+
+def _judge_encoder(
+    model: Any,
+    ids: Any,
+    config: Config | Plan,
+    backend: Backend | None,
+    limit: float,
+    request: dict[str, Any],
+    *,
+    as_json: bool,
+) -> None:
+    from qiattn.quality.encoders import compare
+
+    with progress(total=len(ids), unit="passage") as bar:
+        found = compare(model, ids, config, backend, bar.update)
+    changed = 1 - found.same_neighbour
+    passed = 100 * changed <= limit
+    if as_json:
+        say(
+            json.dumps(
+                request | describe_setting(config) | attrs.asdict(found) | {"passed": passed}
+            )
+        )
+    else:
+        say(
+            f"A text encoder, measured on {len(ids)} passages of {ids.shape[1]} tokens\n"
+            "Embeddings, against the unmodified model's\n"
+            f"  cosine similarity       {found.cosine:.5f}, and {found.least_cosine:.5f} at least\n"
+            f"  same nearest neighbour  {found.same_neighbour:.1%}\n"
+            f"  tokens' states differ   {found.state_error:.2%}"
+        )
+    if not passed:
+        raise QiattnError(f"{changed:.1%} of nearest neighbours changed: the limit is {limit:g}%")
 
 
 def _summary(found: "Evaluation", picture: Path) -> Iterator[str]:
@@ -202,12 +251,16 @@ def calibrate(
     if helps := check.change < 0:
         plan.save(output)
     if as_json:
-        written = {"plan": str(output) if helps else None, "context": context}
-        click.echo(json.dumps(written | where | attrs.asdict(check)))
+        written: dict[str, Any] = {"plan": str(output) if helps else None, "context": context}
+        written["gain_shown"] = check.interval[1] < 0
+        say(json.dumps(written | where | attrs.asdict(check)))
     elif helps:
-        click.echo(f"Calibrated on {in_words(**where)}")
-        click.echo(f"Perplexity, measured on {check.windows} held-out windows: {check}")
-        click.echo(f"Wrote {output}. Use it with --plan, or qiattn.Plan.load")
+        say(f"Calibrated on {in_words(**where)}")
+        say(f"Perplexity, measured on {check.windows} held-out windows: {check}")
+        advice = "Use it with --plan, or qiattn.Plan.load"
+        if check.interval[1] >= 0:
+            advice = "No gain is shown, as the interval includes 0: try more text or --windows"
+        say(f"Wrote {output}. {advice}")
     if not helps:
         raise QiattnError(
             f"no plan was written, because held-out perplexity did not fall: {check}. Try more text"

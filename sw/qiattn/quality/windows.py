@@ -38,16 +38,22 @@ def cut_windows(
     tokenizer = language_model.tokenizer
     # Models that were trained with a first token do badly without it.
     start = [each for each in tokenizer("").input_ids[:1] if each == tokenizer.bos_token_id]
+    end = []
+    if language_model.is_encoder:
+        marks = tokenizer("").input_ids  # such as [CLS] and [SEP]
+        start, end = marks[:1], marks[1:]
     text = thinned(text, most * context)
     ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
-    width = context - len(start)
+    width = max(context - len(start) - len(end), 1)
     if (available := len(ids) // width) < least:
         raise InputError(
             f"the text has {len(ids)} tokens, too few for {least} windows of {context}: "
             "give more text, or a smaller --context"
         )
     chosen = np.linspace(0, available, min(most, available), endpoint=False).astype(int)
-    return torch.tensor([start + ids[index * width : (index + 1) * width] for index in chosen])
+    return torch.tensor(
+        [start + ids[index * width : (index + 1) * width] + end for index in chosen]
+    )
 
 
 def batches(windows: Tensor) -> tuple[Tensor, ...]:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qiattn.search import Search
+from qiattn.search import LONGEST_UNSEARCHED, Search
 from qiattn.torch.attention.call import Call
 from qiattn.torch.attention.pages import Pages
 from qiattn.torch.kernels import devices
@@ -15,8 +15,6 @@ from qiattn.torch.kernels.inputs import WIDEST, PagedInputs
 if TYPE_CHECKING:
     from qiattn.torch.attention.uploaded import UploadedPages
 
-#: A context of up to this many tokens is read whole: most of it would be fetched anyway.
-LONGEST_UNSEARCHED = 512
 #: A head that fetches more than this share is read whole, and is tried again every so many tokens.
 MOST_FETCHED, RETRY_TOKENS = 0.7, 32
 
