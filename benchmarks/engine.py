@@ -22,7 +22,7 @@ from qiattn.engine.latency import BYTES_PER_CYCLE
 from qiattn.engine.tiles import HEADER, Kind
 from qiattn.progress import progress
 from qiattn.quality.windows import cut_windows, read_corpus
-from qiattn.testbed.assumptions import SHAPES
+from qiattn.testbed.shapes import SHAPES
 from qiattn.torch.huggingface.language_model import LanguageModel
 from qiattn.torch.huggingface.layers import QiAttention
 from qiattn.torch.huggingface.switch import replaced

@@ -14,9 +14,9 @@ from qiattn import Config, InputError
 from qiattn.cli import doctor_gpu
 from qiattn.diagnostics.kernel_speed import CONTEXTS
 from qiattn.placement import Placement
-from qiattn.testbed.assumptions import SHAPES
 from qiattn.testbed.bench import Bench
 from qiattn.testbed.random_model import RandomModel
+from qiattn.testbed.shapes import SHAPES
 from qiattn.testbed.workloads import PRESETS
 
 #: The most time that each kernel may take, as a multiple of torch's.

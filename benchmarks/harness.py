@@ -13,6 +13,7 @@ from contextlib import ExitStack
 from functools import partial
 from multiprocessing.connection import Connection
 from time import perf_counter, sleep
+from typing import Any
 
 import attrs
 import click
@@ -29,9 +30,13 @@ from qiattn.service import protocol
 from qiattn.service.address import DEFAULT_HOST, Address
 from qiattn.service.server import Server
 from qiattn.testbed.arrivals import Arrivals
-from qiattn.testbed.assumptions import BYTES_PER_LOGIT, DDR_MB_S, LINKS, SHAPES, Link
 from qiattn.testbed.bench import Bench
-from qiattn.testbed.projection import Deployment, project
+from qiattn.testbed.deployment import DDR_MB_S, Deployment
+from qiattn.testbed.hosts import HOSTS
+from qiattn.testbed.links import BYTES_PER_LOGIT, LINKS, Link
+from qiattn.testbed.projection import project, sizes_of
+from qiattn.testbed.shapes import SHAPES
+from qiattn.testbed.trace import Request
 from qiattn.testbed.workloads import PRESETS
 from qiattn.torch.huggingface.language_model import LanguageModel
 
@@ -88,15 +93,26 @@ def _real_latencies(
     backend: Backend, deployment: Deployment, arrivals_s: list[float]
 ) -> list[float]:
     shape, latencies = deployment.shape, []
+    host_s = deployment.host.token_s(shape, deployment.context)
     logits = np.random.default_rng(0).normal(size=(shape.heads, deployment.context))
     logits, zero = logits.astype(np.float16), perf_counter()
     for arrival_s in arrivals_s:
         _wait_until(zero + arrival_s)
         for _ in range(shape.layers):
-            _wait_until(perf_counter() + deployment.host_s / shape.layers)
+            _wait_until(perf_counter() + host_s / shape.layers)
             backend.run(logits)
         latencies.append(perf_counter() - zero - arrival_s)
     return latencies
+
+
+def _projected(name: str, context: int, link: Link, count: int, **board: Any) -> tuple[Any, Any]:
+    """The deployment, and the samples of offloading its decode steps to the core."""
+    host = HOSTS["rtx-3080"]
+    deployment = Deployment(shape=SHAPES[name], context=context, host=host, link=link, **board)
+    workload = attrs.evolve(_WORKLOAD, prompt_tokens=context, new_tokens=1)
+    sizes = sizes_of(workload, [Request(0)], is_one_step=True)
+    found = project(deployment, workload, sizes, Arrivals(), count)
+    return deployment, [s for each in found.samples for s in each if s["variant"] == "qiattn"]
 
 
 def _projection_error(context: int, mb_s: float, requests: int) -> float:
@@ -105,11 +121,12 @@ def _projection_error(context: int, mb_s: float, requests: int) -> float:
         backend = stack.enter_context(qiattn.open_backend(address))
         # As qiattn doctor measures it: the relay delivers somewhat less than its nominal rate.
         timings = [
-            attrs.asdict(speed.time_calls(backend.run, *shape, seconds=2)) for shape in speed.SHAPES
+            {"rows": rows, "length": length}
+            | {"paced_s": speed.time_as_a_model_calls(backend.run, rows, length)}
+            for rows, length in speed.SHAPES[:4]
         ]
         link = Link.measured("throttled", timings, SHAPES["tinyllama"].heads * context)
-        deployment = Deployment(shape=SHAPES["tinyllama"], context=context, link=link)
-        samples = list(project(deployment, _WORKLOAD, Arrivals(), requests).samples)[1::2]
+        deployment, samples = _projected("tinyllama", context, link, requests)
         real = _real_latencies(backend, deployment, [sample["arrival_s"] for sample in samples])
     projected = [sample["latency_s"] for sample in samples]
     ours, theirs = (1e3 * np.percentile(each, [50, 95]) for each in (projected, real))
@@ -139,10 +156,8 @@ def _overhead(name: str) -> float:
 @click.option("--model", default="distilbert/distilgpt2", show_default=True)
 def main(requests: int, model: str) -> None:
     error = max(_projection_error(*each, requests) for each in _LINKS)
-    largest = Deployment(
-        shape=SHAPES["llama-2-7b"], context=16_384, link=LINKS["ethernet"], shared_load=0.9
-    )
-    (seconds,) = medians([lambda: list(project(largest, _WORKLOAD, Arrivals()).samples)], 1, 1)
+    largest = partial(_projected, "llama-2-7b", 16_384, LINKS["ethernet"], 10_000, shared_load=0.9)
+    (seconds,) = medians([largest], 1, 1)
     click.echo(
         f"10,000 requests of Llama-2-7B at 16K, 90% shared, are projected in {seconds:.1f} s"
     )

@@ -19,7 +19,7 @@ from qiattn import Config, Search
 from qiattn.cli.doctor_gpu import head_shape
 from qiattn.diagnostics.kernel_speed import CONTEXTS, time_search, time_search_on
 from qiattn.quality.windows import cut_windows, read_corpus
-from qiattn.testbed.assumptions import SHAPES
+from qiattn.testbed.shapes import SHAPES
 from qiattn.torch import enable
 from qiattn.torch.huggingface.language_model import LanguageModel, step
 from qiattn.torch.huggingface.layers import QiAttention

@@ -17,14 +17,13 @@ for name in softmax attention packing service harness scheduling c_kernel qvit; 
     step python "benchmarks/$name.py"
 done
 step qiattn bench $model --requests 60 --new-tokens 16 -o "$runs/bench"
-for shape in tinyllama phi-3-mini llama-2-7b; do
-    for context in 1024 8192 16384; do
-        step qiattn project $shape --context $context -o "$runs/$shape-$context"
-    done
+step python benchmarks/projections.py
+for context in 1024 8192 16384; do
+    step qiattn project tinyllama --context $context -o "$runs/tinyllama-$context"
 done
 for policy in fifo priority; do
-    step qiattn project tinyllama --link board --shared-load 0.6 --rate 10 --policy $policy \
-        -o "$runs/shared-$policy"
+    step qiattn project tinyllama --context 1024 --host rtx-3080 --link board --shared-load 0.6 \
+        --rate 10 --policy $policy -o "$runs/shared-$policy"
 done
 for study in ablation threshold; do
     step qiattn sweep $study ${2:+--text "$2"} -o "$runs/$study"

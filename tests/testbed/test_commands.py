@@ -1,16 +1,15 @@
-"""``qiattn bench`` and ``qiattn project``, and the runs that they store."""
+"""``qiattn bench``, and the runs that it stores."""
 
 import json
 import threading
+from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
 
 from qiattn import InputError, open_backend
-from qiattn.latency import tile_cycles
-from qiattn.rtos.ring import GEOMETRY
-from qiattn.runs.store import Run
+from qiattn.runs.store import Run, unused_folder
 from qiattn.service.server import Server
 from qiattn.testbed import bench
 from qiattn.testbed.summary import PARTS, summarise
@@ -126,60 +125,31 @@ def test_version_1_opens_whole(tmp_path):
         Run.load(tmp_path)
 
 
-def project(*options, name="run", model="tinyllama", code=0):
-    return invoke("project", model, "--requests=300", "--json", "-o", name, *options, code=code)
+def test_a_bench_says_where_a_trace_gives_no_sizes(run_bench, tmp_path):
+    (tmp_path / "trace.csv").write_text("time_s,new_tokens\n0,2\n1,0\n2,\n")
+    said = run_bench("--trace=trace.csv")
+    assert "were left out: 1." in said
+    assert "20 prompt tokens were used for 2 of" in said
+    assert "3 new tokens were used for 1 of" in said
 
 
-def test_a_projection_follows_from_the_stated_figures():
-    found = project()
-    parts = found["variants"]["qiattn"]["parts_s"]
-    assert found["basis"] == "projected"
-    assert parts["link"] == pytest.approx(720_896 * 4 / 62e6 + 22 * 300e-6)
-    # The memory, at 1,575 MB/s and 16 bytes a cycle, is slower than the core.
-    formula_s = 22 * tile_cycles([1024] * 32, 4, GEOMETRY) * 16 / 1575e6
-    assert formula_s < parts["core"] < 1.15 * formula_s
-    assert found["break_even_mb_s"] is None
+def test_a_bench_stands_as_a_projections_host(run_bench, tiny_language_model):
+    measured = run_bench("--json", "--new-tokens=9")["variants"]["softmax"]
+    arguments = [tiny_language_model, "--host=run", "--context=24", "--requests=30", "--json"]
+    projected = invoke("project", *arguments, "-o", "projected")
+    gaps = Run.load(Path("run")).samples().query("variant == 'softmax'")["between_tokens_s"].sum()
+    token_s = projected["variants"]["softmax"]["parts_s"]["model"]
+    assert token_s == pytest.approx(sum(gaps) / len(gaps)) != measured["parts_s"]["model"]
+    assert "fitted to run" in projected["assumed"]["Host"]
 
 
-def test_offload_breaks_even_at_the_link_speed_that_is_given():
-    slow_host = ["--host-ms=500", "--host-logits-per-s=12e6"]
-    speed = project(*slow_host)["break_even_mb_s"]
-    for factor, sign in ((0.9, -1), (1, 0), (1.1, 1)):
-        found = project(*slow_host, f"--link-mb-s={speed * factor}", name=f"{factor}")
-        assert found["speed_change"]["value"] == pytest.approx(0.01 * sign, abs=0.003)
+def test_runs_that_begin_together_get_folders_of_their_own():
+    assert len({unused_folder(None, "bench") for _ in range(20)}) == 20
 
 
-def test_the_scheduler_decides_what_other_users_cost():
-    fifo, priority = (
-        project("--link=board", "--shared-load=0.6", "--rate=1", f"--policy={name}", name=name)
-        for name in ("fifo", "priority")
-    )
-    p95 = [each["variants"]["qiattn"]["latency_s"]["95"]["value"] for each in (fifo, priority)]
-    assert p95[0] > 5 * p95[1]
-    assert priority["monitor"]["decode"]["done"] == 300
-
-
-def test_a_shape_comes_from_a_config_and_a_link_from_the_doctor(tiny_language_model, tmp_path):
-    timings = [{"rows": 1, "length": 16, "median_s": 0.001}]
-    timings += [{"rows": 1, "length": 1_000_016, "median_s": 0.101}]
-    timings += [{"rows": 1000, "length": 9000, "median_s": 0.2}]  # too far off to matter
-    report = tmp_path / "doctor.json"
-    report.write_text(json.dumps({"simulated": False, "timings": timings}))
-    found = project("--link", report, "--host-ms=1", model=tiny_language_model)
-    parts = found["variants"]["qiattn"]["parts_s"]
-    assert parts["link"] + parts["core"] == pytest.approx(0.001 + (2 * 1024 - 16) * 1e-7)
-    report.write_text(json.dumps({"simulated": True, "timings": timings}))
-    assert "times a simulator" in project("--link", report, name="other", code=1)
-
-
-@pytest.mark.parametrize(
-    ("options", "model", "message"),
-    [
-        (["--context=16385"], "tinyllama", "context must be"),
-        (["--link=wifi"], "tinyllama", "board or ethernet"),
-        (["--host-logits-per-s=1e6"], "tinyllama", "larger --host-ms"),
-        ([], "./nowhere", "is not tinyllama"),
-    ],
-)
-def test_a_bad_projection_is_named(options, model, message):
-    assert message in project(*options, model=model, code=1)
+@pytest.mark.parametrize("is_the_users", [False, True])
+def test_a_failed_run_removes_only_a_folder_that_it_made(tmp_path, is_the_users):
+    if is_the_users:
+        (tmp_path / "run").mkdir()
+    assert Run.create(tmp_path / "run", "bench", "measured", {}).discard_if_empty()
+    assert (tmp_path / "run").exists() == is_the_users

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from qiattn.testbed import random_model
-from qiattn.testbed.assumptions import SHAPES
+from qiattn.testbed.shapes import SHAPES
 from running import invoke
 
 QUICKLY = ["--new-tokens=2", "--requests=2", "--warm-up=1", "-o", "run"]

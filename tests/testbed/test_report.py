@@ -12,9 +12,9 @@ import pytest
 
 from qiattn import Config
 from qiattn.runs.store import Run
-from qiattn.testbed.report import figures
+from qiattn.testbed.report import figures, loading
 from qiattn.testbed.report.advice import advise
-from qiattn.testbed.report.loading import MAX_RUNS, load
+from qiattn.testbed.report.loading import MAX_RUNS
 from qiattn.testbed.report.monitoring import payoffs
 from qiattn.testbed.report.quality import Quality
 from qiattn.testbed.samples import Sampler, Served
@@ -57,7 +57,7 @@ def bench(tmp_path):
 @pytest.fixture
 def project(tmp_path):
     def store(name, *options):
-        invoke("project", "tinyllama", "--requests=300", "-o", name, *options)
+        invoke("project", "tinyllama", "--requests=300", "--context=1024", "-o", name, *options)
         return tmp_path / name
 
     return store
@@ -76,6 +76,11 @@ def quality(tmp_path):
         return path
 
     return store
+
+
+def load(folder):
+    """A bench, or a projection's offload to the core."""
+    return loading.load(folder)[0]
 
 
 def advice_on(*folders, known=()):
@@ -171,6 +176,50 @@ def test_the_search_is_advised_by_name_and_on_its_own_quality(bench, project, qu
     assert advice_on(project("board"), known=of_search).finding.quality is None
 
 
+def test_each_host_gets_its_own_verdict(project):
+    project("runs/quick", "--host-ms=60", "--workload=code", "--context=400")
+    slow = ["--link=board", "--host-ms=1500", "--host-logits-per-s=12e6", "--context=400"]
+    project("runs/slow", *slow, "--workload=code")
+    found = {each["host"]: each for each in invoke("report", "runs", "--json")["advice"]}
+    assert found["your own (60 ms a token)"]["verdict"] == "softmax"
+    missing = found["your own (1500 ms a token, 12 M logits/s)"]
+    assert missing["verdict"] in ("offload", "engine")
+    assert missing["headline"].endswith("though it misses the objective")
+
+
+def test_the_engine_is_advised_where_it_alone_meets_the_objective(project):
+    slow = ["--host-ms=700", "--host-logits-per-s=9e6", "--context=8192", "--rate=0.01"]
+    project("run", *slow, "--workload=summarisation")
+    (advice,) = invoke("report", "run", "--json")["advice"]
+    assert advice["verdict"] == "engine"
+
+
+def test_runs_are_told_apart_by_what_differs(project):
+    for name, option in (("a", "--rate=1"), ("b", "--rate=2"), ("c", "--rate=2")):
+        project(f"runs/{name}", option)
+    titles = [each["title"] for each in invoke("report", "runs/a", "runs/b", "--json")["runs"]]
+    assert [title.rpartition(" (")[2] for title in titles] == ["per_s 1.0)", "per_s 2.0)"]
+    titles = [each["title"] for each in invoke("report", "runs", "--json")["runs"]]
+    assert titles[2].endswith("(per_s 2.0, in runs/c)")
+
+
+def test_a_projection_of_the_first_release_is_still_reported(project, tmp_path):
+    run = Run.load(project("run"))
+    del run.settings["ways"], run.settings["assumed"], run.settings["deployment"]["host"]
+    run.settings["deployment"] |= {"host_ms": None, "host_logits_per_s": 190e9}
+    run.save()
+    (advice,) = invoke("report", "run", "--json")["advice"]
+    assert (advice["verdict"], advice["host"]) == ("softmax", "RTX 3080, 190000 M logits/s")
+
+
+def test_control_characters_never_reach_the_terminal_and_the_page_keeps_its_mode(bench, tmp_path):
+    (tmp_path / "report.html").touch(0o640)
+    said = invoke("report", bench(25, model="a\x1b]0;b\x07\x9b"))
+    assert "a\\x1b]0;b\\x07\\x9b" in said
+    assert "\\x1b" in invoke("report", "absent\x1b[2J", code=1)
+    assert (tmp_path / "report.html").stat().st_mode & 0o777 == 0o640
+
+
 def test_the_verdict_turns_at_the_stated_link_speed(project):
     even = advice_on(project("first", *SLOW_HOST)).as_json()["break_even_mb_s"]
     for factor, verdict in ((0.9, "softmax"), (1.1, "offload")):
@@ -190,7 +239,7 @@ def test_where_no_link_will_do_a_slower_host_would(project):
 
 def test_monitoring_pays_where_its_cost_equals_the_penalties_avoided(project):
     def pair(load_share):
-        shared = ["--link=board", "--rate=10", f"--shared-load={load_share}"]
+        shared = ["--host=rtx-3080", "--link=board", "--rate=10", f"--shared-load={load_share}"]
         policies = ("fifo", "priority")
         return [load(project(f"{p}{load_share}", *shared, f"--policy={p}")) for p in policies]
 
@@ -208,7 +257,7 @@ def test_monitoring_pays_where_its_cost_equals_the_penalties_avoided(project):
 def test_the_page_stands_alone_and_keeps_users_text_as_text(bench, project, tmp_path):
     model, workload = r"<script>alert(1)</script> $\nope{$", '"><iframe src=//x> {{ 7 * 7 }} é'
     bench(25, name="runs/bench", model=model, workload=workload)
-    project("runs/shared", "--link=board", "--shared-load=1.1", "--policy=fifo")
+    project("runs/shared", "--host=rtx-3080", "--link=board", "--shared-load=1.1", "--policy=fifo")
     invoke("sweep", "overshoot", "-o", "runs/sweep")
     output = invoke("report", "runs", "runs/bench/run.json")
     page = Page(tmp_path / "report.html")
@@ -221,7 +270,9 @@ def test_the_page_stands_alone_and_keeps_users_text_as_text(bench, project, tmp_
     assert "early warning" in page.text
     assert "against r computed" in page.text
     bases = [[b for b in ("measured", "projected") if b in plot] for plot in page.plots()]
-    assert bases == 2 * [["measured"]] + 3 * [["projected"]]
+    assert bases == 2 * [["measured"]] + (3 + 2 + 3) * [["projected"]]
+    assert page.text.index("Use softmax") < page.text.index("Each pair is")
+    assert output.index("Use softmax") < output.index("tokens a second")
 
 
 def test_a_simulator_s_time_is_labelled_and_never_used(bench, tmp_path):

@@ -8,13 +8,12 @@ import numpy as np
 
 from qiattn import tile
 from qiattn.engine import latency, tiles
-from qiattn.engine.layout import sure_tokens
 from qiattn.geometry import ROWS_IN_FLIGHT, SLACK_BEATS
 from qiattn.kinds.rows import cached_tile_cycles, measure
 from qiattn.rtos.ring import GEOMETRY
 
-#: Of a step's tokens. Real models fetch about this much at 4K, and less at longer contexts.
-FETCHED_SHARE = 0.1
+# SmolLM2-135M fetches about 320 tokens at 1K and at 2K, a tenth at 4K, and less beyond that.
+_LEAST_FETCHED, _FETCHED_SHARE = 320, 0.1
 _BUFFERS = 3
 
 
@@ -33,10 +32,15 @@ def rows_timing(rows: tuple[int, ...], steps: int) -> tuple[int, int, int]:
     return alone, interval, max(held, alone - interval)
 
 
+def usually_fetched(tokens: Any) -> Any:
+    """How many of its tokens a step is taken to fetch. For one count, or an array of them."""
+    return np.clip(np.rint(_FETCHED_SHARE * tokens), np.minimum(_LEAST_FETCHED, tokens), tokens)
+
+
 def engine_cycles(request: np.ndarray) -> int:
-    """The engine's bound on a tile, if a step fetches ``FETCHED_SHARE``."""
+    """The engine's bound on a tile, if a step fetches the usual share."""
     header = tiles.HEADER.decode(tile.header_of(request.data.cast("B")))
-    fetched = max(round(FETCHED_SHARE * header["tokens"]), sure_tokens(header["tokens"]))
+    fetched = int(usually_fetched(header["tokens"]))
     return latency.tile_cycles(request, [fetched] * header["heads"])
 
 

@@ -275,7 +275,9 @@ class EngineCache(Cache):
 
     def _widened(self, numbers: np.ndarray) -> np.ndarray:
         missing = self._layout.width - self.width
-        return np.pad(numbers, [*[(0, 0)] * (numbers.ndim - 1), (0, missing)]) if missing else numbers
+        return (
+            np.pad(numbers, [*[(0, 0)] * (numbers.ndim - 1), (0, missing)]) if missing else numbers
+        )
 
     def _place_of(self, head: int) -> tuple[int, int]:
         """Its piece, and its offset there."""

@@ -17,6 +17,7 @@ from qiattn.cli import (
     doctor,
     generate,
     norms,
+    project,
     quality,
     qvit,
     report,
@@ -25,6 +26,7 @@ from qiattn.cli import (
     verilog,
 )
 from qiattn.errors import QiattnError, needing
+from qiattn.progress import printable
 
 # The extra that each command needs, if any.
 _EXTRAS = {
@@ -50,12 +52,12 @@ def _in_one_line() -> Iterator[None]:
     except BrokenPipeError:
         raise  # click ends quietly on this one
     except (QiattnError, OSError) as error:
-        raise click.ClickException(str(error)) from error
+        raise click.ClickException(printable(str(error))) from error
     except click.UsageError as error:
         if type(error).show is not click.UsageError.show:
             raise  # a group without a command shows its help this way
         hint = f" (see {error.ctx.command_path} --help)" if error.ctx else ""
-        raise click.UsageError(error.format_message() + hint) from error
+        raise click.UsageError(printable(error.format_message()) + hint) from error
 
 
 class _Commands(click.Group):
@@ -72,7 +74,7 @@ class _Commands(click.Group):
     cls=_Commands,
     commands=[
         bench.bench,
-        bench.project,
+        project.project,
         demo.demo,
         doctor.doctor,
         generate.generate,

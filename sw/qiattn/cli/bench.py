@@ -1,9 +1,8 @@
-"""``qiattn bench`` and ``qiattn project``: latency, measured here or projected on a board."""
+"""``qiattn bench``: latency, measured here. ``qiattn project`` shares some of this."""
 
 import json
 from collections.abc import Callable
 from functools import wraps
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +28,7 @@ from qiattn.config import Config
 from qiattn.errors import InputError
 from qiattn.placement import Placement
 from qiattn.plan import Plan
-from qiattn.progress import LOADING, notice, progress
+from qiattn.progress import LOADING, notice, progress, say
 from qiattn.search import Search
 from qiattn.texts import STORY
 
@@ -38,8 +37,8 @@ if TYPE_CHECKING:
     from qiattn.testbed.arrivals import Arrivals
     from qiattn.testbed.workloads import Workload
 
-_BATCH = 1000
-_POSITIVE = Number(min=0, min_open=True)
+_TOO_LONG = ("timeline", "engine")
+POSITIVE = Number(min=0, min_open=True)
 _RUN_OPTIONS = [
     click.option(
         "--workload",
@@ -48,24 +47,24 @@ _RUN_OPTIONS = [
         "or a TOML file.",
     ),
     click.option("--requests", type=click.IntRange(2, 1_000_000), help="How many to time."),
-    click.option("--rate", type=_POSITIVE, help="Requests a second."),
+    click.option("--rate", type=POSITIVE, help="Requests a second."),
     click.option(
         "--load",
-        type=_POSITIVE,
-        help="Or as a share of what the slower can serve.  [default: 0.5]",
+        type=POSITIVE,
+        help="Or as a share of what the slowest can serve.  [default: 0.5]",
     ),
     click.option(
         "--burst",
         type=float,
         help="Requests in a burst, on average.  [default: 1, which is Poisson]",
     ),
-    click.option("--trace", help="A CSV file of arrival times, in place of those three."),
+    click.option("--trace", help="A CSV or JSON Lines file of requests, in place of those three."),
     run_folder_option,
     json_option,
 ]
 
 
-def _run_options(command: Callable[..., None]) -> Callable[..., None]:
+def run_options(command: Callable[..., None]) -> Callable[..., None]:
     """Add the options that both commands take, and pass on a workload and its arrivals."""
 
     @wraps(command)
@@ -98,7 +97,7 @@ def _run_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--new-tokens", type=int, help="In place of the workload's.")
 @click.option("--batch", type=int, help="In place of the workload's.")
 @click.option("--warm-up", type=click.IntRange(min=1), default=3, help="Untimed requests.")
-@_run_options
+@run_options
 @setting_options
 @search_options
 def bench(
@@ -155,72 +154,22 @@ def bench(
             pairs = timed.run(workload, laid_out)
             for pair in progress(pairs, total=len(laid_out), unit="request"):
                 run.add(pair)
-    _show(run, as_json, **subject, search=run.setting("search"))
+    show(run, as_json, **subject, search=run.setting("search"))
 
 
-@click.command()
-@click.argument("model")
-@click.option("--context", default=1024, help="Tokens in the cache, up to 16,384.")
-@click.option("--link", default="ethernet", help="ethernet, board, or a file from doctor --json.")
-@click.option("--link-mb-s", type=_POSITIVE, help="In place of the link's rate.")
-@click.option("--ddr-mb-s", type=Number(min=160), help="The board's.  [default: 1575]")
-@click.option("--host-ms", type=_POSITIVE, help="A token with softmax.  [default: an RTX 3080's]")
-@click.option(
-    "--host-logits-per-s", type=_POSITIVE, help="The host's softmax.  [default: the same]"
-)
-@click.option("--shared-load", type=Number(0, 1.2), help="Of the core, by others' prefills.")
-@click.option("--policy", type=click.Choice(["fifo", "priority", "edf"]), default="priority")
-@_run_options
-def project(
-    model: str,
-    context: int,
-    link: str,
-    link_mb_s: float | None,
-    policy: str,
-    workload: "Workload",
-    requests: int | None,
-    arrivals: "Arrivals",
-    folder: Path,
-    as_json: bool,
-    **figures: Any,
-) -> None:
-    """Project 10,000 tokens onto a board.
-
-    MODEL is tinyllama, phi-3-mini, llama-2-7b, or any model whose config can be had.
-    """
-    from qiattn.rtos.layout import Policy
-    from qiattn.runs.store import Run
-    from qiattn.testbed import projection
-    from qiattn.testbed.assumptions import load_link, load_shape
-
-    shape = load_shape(model)
-    chosen = load_link(link, shape.heads * context)
-    deployment = projection.Deployment(
-        link=attrs.evolve(chosen, mb_s=link_mb_s or chosen.mb_s),
-        shape=shape,
-        context=context,
-        policy=Policy[policy.upper()],
-        **those_given(figures),
-    )
-    with notice("Projecting"):
-        found = projection.project(deployment, workload, arrivals, requests)
-    settings = {"model": model, "deployment": attrs.asdict(deployment) | {"policy": policy}}
-    settings |= {"workload": attrs.asdict(workload), "arrivals": attrs.asdict(arrivals)}
-    with recording(Run.create(folder, "projection", "projected", settings)) as run:
-        for _ in progress(range(0, found.requests, _BATCH), unit="request", unit_scale=_BATCH):
-            run.add(islice(found.samples, 2 * _BATCH))
-        run.details = found.details
-    _show(run, as_json)
-
-
-def _show(run: "Run", as_json: bool, **also_in_json: Any) -> None:
+def show(run: "Run", as_json: bool, **also_in_json: Any) -> None:
+    """Print the summary of a run that has just been stored."""
     from qiattn.testbed.summary import summarise
-    from qiattn.testbed.terminal import describe
+    from qiattn.testbed.terminal import describe, ways_of
 
-    summary = summarise(run.samples(), run.settings["workload"]["limit_ms"])
-    if as_json:
-        details = {name: value for name, value in run.details.items() if name != "timeline"}
-        heading = {"run": str(run.folder), "basis": run.basis} | also_in_json
-        click.echo(json.dumps(heading | summary.as_json() | details))
-    else:
-        click.echo(f"{describe(run, summary)}\nSaved in {run.folder}; see it with qiattn report")
+    samples, limit_ms = run.samples(), run.settings["workload"]["limit_ms"]
+    summaries = {way: summarise(samples, limit_ms, way) for way in ways_of(run)}
+    if not as_json:
+        say(f"{describe(run, summaries)}\nSaved in {run.folder}; see it with qiattn report")
+        return
+    first, *others = summaries
+    found = {"run": str(run.folder), "basis": run.basis} | also_in_json | summaries[first].as_json()
+    found |= {name: value for name, value in run.details.items() if name not in _TOO_LONG}
+    if run.kind == "projection":
+        found["ways"] = {way: summaries[way].as_json() for way in others}
+    say(json.dumps(found))

@@ -11,7 +11,7 @@ from qiattn.backends import open_backend
 from qiattn.cli.options import FILE, json_option
 from qiattn.errors import DeviceError
 from qiattn.files import check_writable
-from qiattn.progress import LOADING, notice
+from qiattn.progress import LOADING, notice, say
 
 if TYPE_CHECKING:
     from qiattn.demo.question import EngineReport
@@ -62,7 +62,7 @@ def demo(
         _echo_above_progress(_describe(report, lanes))
     engine = ask(language_model, context=context, picture=fetched_picture)
     everything = attrs.asdict(report) | {"engine": attrs.asdict(engine)}
-    click.echo(json.dumps(everything) if as_json else _describe_engine(engine))
+    say(json.dumps(everything) if as_json else _describe_engine(engine))
 
     checks = {
         "rows from the core": (report.rows_differing, report.rows_checked),
@@ -77,7 +77,7 @@ def _echo_above_progress(text: str) -> None:
     from tqdm import tqdm
 
     with tqdm.external_write_mode():
-        click.echo(text)
+        say(text)
 
 
 def _describe(report: "Report", lanes: int) -> str:

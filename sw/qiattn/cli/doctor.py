@@ -10,7 +10,7 @@ import click
 from qiattn.backends import open_backend
 from qiattn.cli.options import json_option
 from qiattn.errors import DeviceError, QiattnError, needing
-from qiattn.progress import progress
+from qiattn.progress import progress, say
 
 REPORT_VERSION = 1
 
@@ -35,7 +35,7 @@ def doctor(backend: str, as_json: bool) -> None:
     try:
         report |= _examine(backend)
     finally:  # what was found is most wanted when the backend fails
-        click.echo(json.dumps(report) if as_json else _describe(report))
+        say(json.dumps(report) if as_json else _describe(report))
     if not report["self_test"]["passed"]:
         raise DeviceError(f"the {report['backend']} backend gives wrong results")
     if report.get("engine") and not report["engine"]["passed"]:
@@ -62,7 +62,7 @@ def _examine(name: str) -> dict[str, Any]:
 
     from qiattn.diagnostics import engine_checks
     from qiattn.diagnostics.selftest import self_test
-    from qiattn.diagnostics.speed import SHAPES, time_calls
+    from qiattn.diagnostics.speed import SHAPES, time_as_a_model_calls, time_calls
 
     with (
         open_backend(name) as backend,
@@ -78,6 +78,9 @@ def _examine(name: str) -> dict[str, Any]:
             rate = (after.elements - before.elements) / cycles if cycles else None
             rates = {"logits_per_s": timing.logits_per_s, "logits_per_cycle": rate}
             timings.append(attrs.asdict(timing) | rates)
+            # qiattn project takes a board's link from these. It has no use for a prefill's.
+            if backend.recipe is None and not backend.simulated and rows <= 32:
+                timings[-1]["paced_s"] = time_as_a_model_calls(backend.run, rows, timing.length)
         bar.update()
         engine = engine_checks.examine(backend) if backend.engine and backend.fixed_point else None
         return {

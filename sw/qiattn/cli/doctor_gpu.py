@@ -11,7 +11,7 @@ from qiattn.diagnostics import kernel_speed as speed
 from qiattn.diagnostics.search_checks import search_cases, search_error
 from qiattn.errors import DeviceError, first_line
 from qiattn.progress import progress
-from qiattn.testbed.assumptions import SHAPES
+from qiattn.testbed.shapes import SHAPES
 from qiattn.torch.devices import checked_device, gpu_name
 from qiattn.torch.kernels.devices import why_no_gpu_kernels
 

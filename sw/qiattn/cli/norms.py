@@ -6,7 +6,7 @@ import click
 
 from qiattn.cli.options import json_option, run_folder_option
 from qiattn.cli.recording import recording
-from qiattn.progress import LOADING, notice, progress
+from qiattn.progress import LOADING, notice, progress, say
 from qiattn.texts import STORY_FILE
 
 
@@ -42,4 +42,4 @@ def norms(
     with recording(Run.create(folder, "norms", "measured", settings)) as run:
         for checkpoint in checkpoints:
             run.add(progress(measure(checkpoint, texts), desc=checkpoint.name, unit=" matrices"))
-    click.echo(conclude(run, as_json))
+    say(conclude(run, as_json))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-import click
+from qiattn.progress import say
 
 if TYPE_CHECKING:
     from qiattn.runs.store import Run
@@ -17,6 +17,6 @@ def recording(run: "Run") -> Iterator["Run"]:
         yield run
     except BaseException:
         if not run.discard_if_empty():
-            click.echo(f"What finished is in {run.folder}", err=True)
+            say(f"What finished is in {run.folder}", err=True)
         raise
     run.finish()

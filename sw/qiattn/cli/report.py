@@ -9,7 +9,7 @@ import click
 from qiattn.cli.options import FILE, json_option
 from qiattn.errors import InputError
 from qiattn.files import check_writable, write_text
-from qiattn.progress import progress
+from qiattn.progress import progress, say
 
 
 @click.command()
@@ -42,10 +42,10 @@ def report(
 
     folders, known = find_runs(runs), [Quality.load(path) for path in quality]
     check_writable(output)
-    loaded = map(load, progress(folders, unit="run"))
+    loaded = (each for folder in progress(folders, unit="run") for each in load(folder))
     found = Report.of(loaded, known, dollars_per_hour)
     write_text(output, render(found))
     if as_json:
-        click.echo(json.dumps({"page": str(output)} | found.as_json()))
+        say(json.dumps({"page": str(output)} | found.as_json()))
     else:
-        click.echo(f"{found}\n\nWrote {output}")
+        say(f"{found}\n\nWrote {output}")

@@ -8,6 +8,7 @@ import click
 
 from qiattn.backends import open_backend
 from qiattn.cli.options import FILE, json_option, those_given
+from qiattn.progress import say
 from qiattn.service.address import DEFAULT_CACHE_MB, DEFAULT_HOST, DEFAULT_PORT
 
 
@@ -44,10 +45,10 @@ def serve(
             signal.signal(number, lambda *_: server.stop())
         key = server.key_file and str(server.key_file)
         if as_json:
-            click.echo(json.dumps({"address": server.address, "backend": backend, "key_file": key}))
+            say(json.dumps({"address": server.address, "backend": backend, "key_file": key}))
         else:
             peers = f"clients with the key in {key}" if key else "this machine only"
-            click.echo(f"Serving {backend} to {peers}, at {server.address}")
+            say(f"Serving {backend} to {peers}, at {server.address}")
         server.run(opened, backend)
 
 
@@ -61,6 +62,6 @@ def keygen(key_file: Path | None, as_json: bool) -> None:
     path = key_file or keys.default_path()
     keys.create(path)
     if as_json:
-        click.echo(json.dumps({"key_file": str(path)}))
+        say(json.dumps({"key_file": str(path)}))
     else:
-        click.echo(f"Wrote {path}. Copy it to the same place on the other machine, with scp -p.")
+        say(f"Wrote {path}. Copy it to the same place on the other machine, with scp -p.")

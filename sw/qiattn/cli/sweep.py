@@ -18,6 +18,7 @@ from qiattn.cli.options import (
 )
 from qiattn.errors import InputError
 from qiattn.placement import DEFAULT_PLACEMENT, Placement
+from qiattn.progress import say
 from qiattn.search import Search
 from qiattn.texts import STORY
 
@@ -110,15 +111,15 @@ def sweep(
         run = run_sweep(study, job, settings | {"text": described, "where": where}, folder, opened)
     except BaseException as error:
         if not isinstance(error, InputError) and holds_samples(folder):
-            click.echo(f"Finished points are kept: run this again with -o {folder}", err=True)
+            say(f"Finished points are kept: run this again with -o {folder}", err=True)
         raise
     if as_json:
         table = stored_points(run, study)
         points = table.astype(object).where(table.notna(), None).to_dict("records")
         found = {"run": str(folder), "study": study.name, "basis": run.basis}
-        click.echo(json.dumps(found | attrs.asdict(placement) | {"points": points}))
+        say(json.dumps(found | attrs.asdict(placement) | {"points": points}))
     else:
-        click.echo(conclude(run, as_json))
+        say(conclude(run, as_json))
 
 
 def _shorthand(search: Search | None) -> list[str]:

@@ -4,11 +4,10 @@
 soon as it is added, so an interrupted run keeps what it has.
 """
 
-import itertools
 import json
+import secrets
 import time
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -49,14 +48,17 @@ class Run:
     started: str = attrs.field(factory=lambda: time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()))
     details: dict[str, Any] = attrs.field(factory=dict)
     complete: bool = False
+    made_folder: bool = attrs.field(default=False, init=False, eq=False)
 
     @classmethod
     def create(cls, folder: Path, kind: Kind, basis: Basis, settings: dict[str, Any]) -> "Run":
         """Begin a run. An earlier one is never replaced."""
         check_unused(folder)
         run = cls(folder=folder, kind=kind, basis=basis, settings=settings)
+        run.made_folder = not folder.exists()
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / SAMPLES).touch(exist_ok=False)  # of two that begin together, only one can
         run.save()
-        (folder / SAMPLES).touch()
         return run
 
     @classmethod
@@ -79,7 +81,7 @@ class Run:
     def save(self) -> None:
         """Write ``run.json`` again."""
         stored = {"format": FORMAT, "version": VERSION} | attrs.asdict(self)
-        del stored["folder"]
+        del stored["folder"], stored["made_folder"]
         write_text(self.folder / DESCRIPTION, json.dumps(stored, indent=1) + "\n")
 
     def add(self, samples: Iterable[Mapping[str, Any]]) -> None:
@@ -100,7 +102,7 @@ class Run:
             return False
         for path in own:
             path.unlink()
-        with suppress(OSError):  # it may be the current folder
+        if self.made_folder:
             self.folder.rmdir()
         return True
 
@@ -144,10 +146,8 @@ def check_unused(folder: Path) -> None:
 
 
 def new_folder(kind: str) -> Path:
-    """Where a run goes unless a place is named."""
-    name = f"{kind}-{time.strftime('%Y%m%d-%H%M%S')}"
-    folders = (Path("runs", f"{name}-{number}") for number in itertools.count(1))
-    return next(folder for folder in folders if not folder.exists())
+    """Where a run goes unless a place is named. Runs that begin together get different ones."""
+    return Path("runs", f"{kind}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
 
 
 def unused_folder(named: Path | None, kind: str) -> Path:

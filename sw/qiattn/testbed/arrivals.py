@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 from qiattn.errors import InputError
-from qiattn.testbed.trace import Request, read_trace
+from qiattn.testbed.trace import Request, Trace, read_trace
 
 # Within a burst, requests come this many times faster than on average.
 _BURST_PACE = 10
@@ -41,7 +41,7 @@ class Arrivals:
     Attributes:
         per_s: their mean rate. By default, ``load`` of what the slower variant can serve.
         burst: their mean number in a burst; 1 is a Poisson process.
-        trace: a CSV file, in place of all the rest.
+        trace: a file of requests, in place of all the rest.
     """
 
     per_s: float | None = None
@@ -57,9 +57,11 @@ class Arrivals:
         if not 1 <= self.burst <= 1000:
             raise InputError(f"the burst size must be 1 to 1000, not {self.burst!r}")
 
-    def requests(self, count: int | None, default_count: int, service_s: float) -> list[Request]:
-        """The requests, given how long the slower takes over one. A trace is whole by default."""
-        if self.trace:
-            return read_trace(Path(self.trace))[:count]
+    def traced(self, count: int | None) -> Trace | None:
+        """The first ``count`` requests of the trace, or all, if there is one."""
+        return read_trace(Path(self.trace), count) if self.trace else None
+
+    def drawn(self, count: int, service_s: float) -> list[Request]:
+        """Random requests, given how long the slowest variant takes over one."""
         rng, per_s = np.random.default_rng(self.seed), self.per_s or self.load / service_s
-        return list(map(Request, bursts(rng, count or default_count, per_s, self.burst).tolist()))
+        return list(map(Request, bursts(rng, count, per_s, self.burst).tolist()))

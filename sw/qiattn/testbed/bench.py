@@ -14,7 +14,7 @@ from qiattn.backends import Backend
 from qiattn.config import Config
 from qiattn.errors import InputError
 from qiattn.plan import Plan
-from qiattn.search import Search
+from qiattn.search import LONGEST_UNSEARCHED, Search
 from qiattn.testbed.arrivals import Arrivals
 from qiattn.testbed.decoding import WARM_UP_TOKENS, Prefix, greedy
 from qiattn.testbed.random_model import RandomModel
@@ -25,7 +25,6 @@ from qiattn.testbed.trace import Request
 from qiattn.testbed.workloads import Workload
 from qiattn.texts import STORY
 from qiattn.torch.attention.call import Attended, Call
-from qiattn.torch.attention.searching import LONGEST_UNSEARCHED
 from qiattn.torch.devices import wait_for
 from qiattn.torch.huggingface.language_model import LanguageModel
 from qiattn.torch.huggingface.layers import QiAttention
@@ -62,12 +61,15 @@ class Bench:
         self, workload: Workload, arrivals: Arrivals, count: int | None, warm_up: int = WARM_UP
     ) -> list[Request]:
         """Prefill what the requests share, warm both variants up, and lay out the requests."""
-        traced = arrivals.requests(count, REQUESTS, 1) if arrivals.trace else []
-        sizes = [sized(workload, request) for request in traced] or [workload]
+        trace = arrivals.traced(count)
+        traced = trace.requests if trace else []
+        sizes = [request.sized(workload) for request in traced] or [workload]
         for each in sizes:
             self._check_fits(each)
         self._prefixes = {}
         self.details = {"prompt_repeated": max(s.prompt_tokens for s in sizes) > len(self._text)}
+        if trace:
+            self.details["trace"] = trace.details()
         if self._search:
             longest = max(each.prompt_tokens + each.new_tokens - 1 for each in sizes)
             self.details["too_short_to_search"] = longest <= LONGEST_UNSEARCHED
@@ -77,13 +79,13 @@ class Bench:
         for _ in range(max(warm_up, 1)):
             times.append(max(self.serve(variant, sizes[0]).total_s for variant in VARIANTS))
         default = LONG_REQUESTS if self._prefixes else REQUESTS
-        return traced or arrivals.requests(count, default, median(times[len(times) > 1 :]))
+        return traced or arrivals.drawn(count or default, median(times[len(times) > 1 :]))
 
     def run(self, workload: Workload, requests: list[Request]) -> Iterator[list[dict[str, Any]]]:
         """Each request's two samples. Both variants get the same prompts and the same arrivals."""
         samplers = {variant: Sampler(variant) for variant in VARIANTS}
         for number, request in enumerate(requests):
-            own = sized(workload, request)
+            own = request.sized(workload)
             # Each goes first in turn, so that neither always finds the caches warm.
             order = VARIANTS[:: -1 if number % 2 else 1]
             served = {variant: self.serve(variant, own, number) for variant in order}
@@ -142,15 +144,6 @@ class Bench:
         for name, limit in limits.items():
             if limit and tokens > limit:
                 raise InputError(f"a request of {tokens} tokens exceeds the {limit} of {name}")
-
-
-def sized(workload: Workload, request: Request) -> Workload:
-    """The workload, with the request's own sizes if it has any."""
-    return attrs.evolve(
-        workload,
-        prompt_tokens=request.prompt_tokens or workload.prompt_tokens,
-        new_tokens=request.new_tokens or workload.new_tokens,
-    )
 
 
 def generate(model: Any, prompt: Tensor, new_tokens: int, cache: Any = None) -> list[float]:

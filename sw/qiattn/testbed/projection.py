@@ -1,181 +1,158 @@
-"""Projecting decode steps onto a board, through the firmware's scheduler and the core's formula.
+"""Projecting requests under softmax, and under each way of using the search or the board.
 
-A request is one token. The host works on one at a time, and waits for the board at each layer.
-One tile for each request goes through the scheduler, among any other users' prefills. A request's
-layers take the times of that many tiles in a row, so that a busy spell delays them together.
+The host works on one request at a time, and waits for the board at each layer. A request's layers
+take the delays of that many scheduled tiles in a row, so that a busy spell holds them up together.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
 import numpy as np
 
-from qiattn.board.design import CLOCK_MHZ
 from qiattn.errors import InputError
-from qiattn.rtos.layout import Policy
-from qiattn.rtos.ring import GEOMETRY, Answer
-from qiattn.testbed.arrivals import Arrivals, bursts
-from qiattn.testbed.assumptions import (
-    BYTES_PER_LOGIT,
-    DDR_MB_S,
-    HOST_GB_S,
-    PACKING_LOGITS_PER_S,
-    Link,
-    Shape,
-)
+from qiattn.rtos.ring import GEOMETRY
+from qiattn.testbed.arrivals import Arrivals
+from qiattn.testbed.costs import Cost, Sizes, request_costs
+from qiattn.testbed.deployment import USUAL_CACHE_BYTES, Deployment
 from qiattn.testbed.samples import Sampler, Served
-from qiattn.testbed.summary import VARIANTS
-from qiattn.testbed.traffic import MIX, Schedule, Stream, play
+from qiattn.testbed.scheduling import delays_s
+from qiattn.testbed.summary import WAYS
+from qiattn.testbed.trace import Request
 from qiattn.testbed.workloads import Workload
-from qiattn_sim.rtos.system import System
 
 REQUESTS = 10_000
-# More tiles than this tell no more, so longer runs draw on the same ones.
-_MOST_TILES = 10_000
-# Between a token's tiles: over two slices, so that each meets the scheduler afresh.
-_TILE_GAP_S = 1.5e-3
-_TIMELINE_S = 0.1
-_PREFILL = MIX[-1]
-
-
-@attrs.frozen(kw_only=True)
-class Deployment:
-    """A model on a host, with its attention on a board.
-
-    Attributes:
-        host_ms: for a token with softmax. By default, estimated from the shape.
-        host_logits_per_s: the speed of the host's own softmax, which offloading saves.
-        shared_load: the share of the core that other users' 16K prefills take.
-    """
-
-    shape: Shape
-    context: int
-    link: Link
-    host_ms: float | None = None
-    host_logits_per_s: float = 1e9 * HOST_GB_S / BYTES_PER_LOGIT
-    ddr_mb_s: float = DDR_MB_S
-    shared_load: float = 0.0
-    policy: Policy = Policy.PRIORITY
-
-    def __attrs_post_init__(self) -> None:
-        if not 1 <= self.context <= GEOMETRY.max_row:
-            raise InputError(f"the context must be 1 to {GEOMETRY.max_row}, not {self.context}")
-        if not self.host_s > self.host_softmax_s:
-            raise InputError(
-                f"the host's softmax alone takes {1e3 * self.host_softmax_s:.3g} ms of a token's "
-                f"{1e3 * self.host_s:.3g}: give a larger --host-ms"
-            )
-
-    @property
-    def layer_logits(self) -> int:
-        """In one layer's tile."""
-        return self.shape.heads * self.context
-
-    @property
-    def host_s(self) -> float:
-        """For a token with softmax."""
-        return self.host_ms / 1e3 if self.host_ms else self.shape.host_s(self.context)
-
-    @property
-    def host_softmax_s(self) -> float:
-        """The part of that which offloading saves."""
-        return self.shape.layers * self.layer_logits / self.host_logits_per_s
-
-    @property
-    def clock_mhz(self) -> float:
-        """The rate at which the core gets beats: the memory's, if that is the lower."""
-        return min(CLOCK_MHZ, self.ddr_mb_s / (BYTES_PER_LOGIT * GEOMETRY.lanes))
+# More tiles than these tell no more, so longer runs draw on the same ones. On a board that nobody
+# shares, all are alike.
+_MOST_TILES = {"qiattn": 10_000, "engine": 2_000}
+_UNSHARED_TILES = 500
 
 
 @attrs.frozen(kw_only=True)
 class Projection:
-    """Each request's two samples, made as they are asked for, and what belongs to none of them."""
+    """Each request's samples, made as they are asked for, and what belongs to none of them.
+
+    Attributes:
+        ways: those of ``WAYS`` that can serve the requests.
+        assumed: in words, by topic.
+    """
 
     requests: int
-    samples: Iterator[dict[str, Any]]
+    ways: list[str]
+    assumed: dict[str, str]
+    samples: Iterator[list[dict[str, Any]]]
     details: dict[str, Any]
 
 
+def sizes_of(workload: Workload, requests: Sequence[Request], *, is_one_step: bool) -> Sizes:
+    """What is cached follows bench's rule. With ``is_one_step``, all but the newest token is."""
+    prompt = np.array([each.prompt_tokens or workload.prompt_tokens for each in requests])
+    new = np.array([each.new_tokens or workload.new_tokens for each in requests])
+    if (longest := int((prompt + new - 1).max())) > GEOMETRY.max_row:
+        raise InputError(
+            f"the context must be 1 to {GEOMETRY.max_row} tokens, and a request reaches {longest}"
+        )
+    shared = attrs.evolve(workload, prompt_tokens=int(prompt[0])).shared_tokens
+    cached = np.full(len(prompt), shared * (prompt == prompt[0]).all())
+    return Sizes(prompt - 1 if is_one_step else cached, prompt, new, workload.batch)
+
+
 def project(
-    deployment: Deployment, workload: Workload, arrivals: Arrivals, count: int | None = None
+    deployment: Deployment,
+    workload: Workload,
+    sizes: Sizes,
+    arrivals: Arrivals,
+    requests: list[Request] | int,
 ) -> Projection:
-    """Softmax on the host, beside QI-Attn on the board, for the same arrivals."""
-    d, layers = deployment, deployment.shape.layers
-    workload = attrs.evolve(workload, prompt_tokens=d.context, new_tokens=1, batch=1)
-    tile = Stream("decode", (d.context,) * d.shape.heads, 0, workload.limit_ms / 1e3)
-    alone_s = _alone_s(d, tile)
-    core_s, link_s = layers * alone_s, layers * d.link.seconds(d.layer_logits)
-    packing_s = layers * d.layer_logits / PACKING_LOGITS_PER_S
-    if d.link.is_whole_call:
-        packing_s, link_s = 0, max(link_s - core_s, 0)
-    offloaded_s = d.host_s - d.host_softmax_s + packing_s + link_s + core_s
+    """Every way that can serve the requests, for the same arrivals. A number of them is drawn."""
+    longest = int((sizes.prompt + sizes.new).max())
+    refusals = {way: deployment.why_not(way, longest, sizes.batch) for way in WAYS}
+    ways = [way for way, why in refusals.items() if not why]
+    costs = {way: request_costs(deployment, way, sizes) for way in ("softmax", *ways)}
+    whole = {way: Cost(*np.add(*pair)) for way, pair in costs.items()}
+    if isinstance(requests, int):
+        requests = arrivals.drawn(requests, max(float(each.total_s[0]) for each in whole.values()))
+    count, rng = len(requests), np.random.default_rng(arrivals.seed)
 
-    requests = arrivals.requests(count, REQUESTS, max(d.host_s, offloaded_s))
-    tiles_s, details = _schedule(d, tile, min(len(requests), _MOST_TILES), alone_s, arrivals.seed)
-    running = np.cumsum(np.resize(tiles_s, len(tiles_s) + layers))
-    starts = np.resize(
-        np.random.default_rng(arrivals.seed).permutation(len(tiles_s)), len(requests)
+    served, details = {}, {}
+    for way, (first, _) in costs.items():
+        cost = Cost(*(np.resize(part, count) for part in whole[way]))
+        new, queue_s, jitter_s = np.resize(sizes.new, count), np.zeros(count), np.zeros(count)
+        if way in _MOST_TILES:
+            tiles = min(count, _MOST_TILES[way] if deployment.shared_load else _UNSHARED_TILES)
+            limit_s = workload.limit_ms / 1e3
+            held_s, details[way] = delays_s(deployment, way, tiles, limit_s, arrivals.seed)
+            details[way] |= _break_even(deployment, whole["softmax"], whole[way], sizes)
+            queue_s = _runs_of(held_s, deployment.shape.layers * new, rng)
+            variation = _runs_of(np.array(deployment.link.variation), new, rng) / new
+            jitter_s = cost.link_s * (variation - 1)
+        first_s = np.resize(first.total_s, count) + (queue_s + jitter_s) / new
+        gap_s = (cost.total_s + queue_s + jitter_s - first_s) / np.maximum(new - 1, 1)
+        parts = cost.packing_s, cost.link_s + jitter_s, queue_s, cost.core_s
+        served[way] = np.stack([first_s, gap_s, *parts], 1)
+
+    def samples(requests: list[Request]) -> Iterator[list[dict[str, Any]]]:
+        samplers = {way: Sampler(way) for way in served}
+        for number, request in enumerate(requests):
+            own, rows = request.sized(workload), []
+            for way, sampler in samplers.items():
+                first_s, gap_s, *parts_s = served[way][number].tolist()
+                service = Served(first_s, [gap_s][: own.new_tokens - 1], *parts_s)
+                rows.append(sampler.sample(request.arrival_s, own, service))
+            yield rows
+
+    return Projection(
+        requests=count,
+        ways=ways,
+        assumed=_in_words(deployment, sizes, refusals),
+        samples=samples(requests),
+        details=details.pop("qiattn") | details,
     )
-    delays_s = np.maximum(running[starts + layers] - running[starts] - layers * alone_s, 0)
 
-    def samples() -> Iterator[dict[str, Any]]:
-        host, board = map(Sampler, VARIANTS)
-        for request, delay_s in zip(requests, delays_s.tolist(), strict=True):
-            yield host.sample(request.arrival_s, workload, Served(d.host_s, []))
-            service = Served(offloaded_s + delay_s, [], packing_s, link_s, delay_s, core_s)
-            yield board.sample(request.arrival_s, workload, service)
 
-    spare_s = d.host_softmax_s - packing_s - core_s - layers * d.link.round_trip_s
-    megabytes = BYTES_PER_LOGIT * layers * d.layer_logits / 1e6
-    details |= {
-        "megabytes_per_token": megabytes,
+def _runs_of(values: np.ndarray, lengths: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """For each length, the sum of so many values in a row, from a random place in their circle."""
+    running = np.concatenate([[0], np.tile(values, 2).cumsum()])
+    starts = np.resize(rng.permutation(len(values)), len(lengths))
+    rounds, rest = np.divmod(lengths, len(values))
+    return np.asarray(rounds * values.sum() + running[starts + rest] - running[starts])
+
+
+def _break_even(deployment: Deployment, plain: Cost, cost: Cost, sizes: Sizes) -> dict[str, Any]:
+    plain, cost = (Cost(*np.mean(each, 1).tolist()) for each in (plain, cost))
+    megabytes = cost.link_bytes / 1e6
+    spare_s = plain.total_s - cost.total_s + deployment.link.transfer_s(cost.link_bytes)
+    return {
+        "megabytes_per_token": megabytes / float(sizes.batch * sizes.new.mean()),
         # None where the host is done before the board could be, however fast the link.
         "break_even_mb_s": megabytes / spare_s if spare_s > 0 else None,
-        "break_even_host_logits_per_s": layers * d.layer_logits / (packing_s + link_s + core_s),
-        "link_matches_core_mb_s": megabytes / core_s,
+        "break_even_host_logits_per_s": cost.offloaded_logits / (cost.total_s - cost.model_s)
+        or None,
+        "link_matches_core_mb_s": megabytes / cost.core_s,
     }
-    return Projection(requests=len(requests), samples=samples(), details=details)
 
 
-def _system(deployment: Deployment) -> System:
-    return System(policy=deployment.policy, rtl=False, clock_mhz=deployment.clock_mhz)
+def _in_words(
+    deployment: Deployment, sizes: Sizes, refusals: dict[str, str | None]
+) -> dict[str, str]:
+    def span(counts: np.ndarray) -> str:
+        return " to ".join(f"{each:,}" for each in sorted({counts.min(), counts.max()}))
 
-
-def _alone_s(deployment: Deployment, tile: Stream) -> float:
-    once = Schedule(np.zeros(1), np.zeros(1, int))
-    return float(play(_system(deployment), [tile._replace(deadline_s=None)], once)[0])
-
-
-def _schedule(
-    deployment: Deployment, tile: Stream, count: int, alone_s: float, seed: int
-) -> tuple[np.ndarray, dict[str, Any]]:
-    """Each decode tile's seconds on the board, and what the scheduler and its monitor did."""
-    times = [np.arange(count) * (alone_s + _TILE_GAP_S)]
-    span_s = count * (alone_s + _TILE_GAP_S)
-    if per_s := deployment.shared_load * 1e6 * deployment.clock_mhz / _PREFILL.cycles:
-        others = bursts(np.random.default_rng(seed), int(2 * per_s * span_s) + 9, per_s, size=4)
-        times.append((others - others[0])[others - others[0] < span_s])
-    schedule, system, streams = Schedule.merged(times), _system(deployment), (tile, _PREFILL)
-    names = {stream.tile_class: stream.name for stream in streams[: len(times)]}
-    timeline = []
-
-    def note(answer: Answer) -> None:
-        if answer.submitted_s < _TIMELINE_S:
-            started_s = answer.started_s if answer.reply is not None else None
-            timeline.append(
-                {"stream": names[answer.tile_class], "on_time": answer.on_time}
-                | {"submitted_s": answer.submitted_s, "started_s": started_s}
-                | {"finished_s": answer.finished_s}
-            )
-
-    latencies = play(system, streams, schedule, note)[schedule.streams == 0]
-    monitor = {}
-    for tile_class, name in names.items():
-        report = system.ring.report(tile_class)
-        counts = {key: getattr(report, key) for key in ("done", "missed", "refused", "warnings")}
-        monitor[name] = counts | {"last_warned_s": report.warned_s if report.warnings else None}
-    # A refused tile would have taken longer than its whole request may.
-    latencies[np.isinf(latencies)] = max(tile.deadline_s or 0, alone_s)
-    details = {"timeline": timeline, "monitor": monitor, "scheduled_s": system.now_s}
-    return latencies, details | {"processor_share": system.processor_s / system.now_s}
+    request = f"a prompt of {span(sizes.prompt)} tokens, and {span(sizes.new)} new"
+    if (sizes.prompt - sizes.cached == 1).all() and (sizes.new == 1).all():
+        request = f"one decode step, at a context of {span(sizes.prompt)} tokens"
+    elif sizes.cached.any():
+        request += f". The prompt's first {span(sizes.cached)} are cached already"
+    said = {
+        "Request": f"A request is {request}. The batch is {sizes.batch}.",
+        "Host": f"The host is {deployment.host}.",
+        "Link": f"The link is {deployment.link}.",
+    }
+    if left_out := [f"{WAYS[way]}, because {why}" for way, why in refusals.items() if why]:
+        said["Left out"] = f"Left out: {'; '.join(left_out)}."
+    longest = int((sizes.prompt + sizes.new).max())
+    if not refusals["engine"]:
+        size = sizes.batch * deployment.cache_bytes(longest)
+        remedy = ", so the board needs cma=288M" if size > USUAL_CACHE_BYTES else ""
+        said["Cache"] = f"The engine's cache takes {size / 1e6:,.0f} MB{remedy}."
+    return said

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from qiattn.errors import InputError
 from qiattn.placement import Placement
 from qiattn.progress import notice
-from qiattn.testbed.assumptions import SHAPES
+from qiattn.testbed.shapes import SHAPES
 from qiattn.testbed.workloads import Workload
 from qiattn.torch.devices import checked_device
 
@@ -76,7 +76,7 @@ def least_bytes(name: str, dtype: torch.dtype, workload: Workload, caches: int =
     """The memory of the weights, and of that many requests' caches. Activations come on top."""
     weights: int = build(name, torch.device("meta"), dtype).num_parameters()
     tokens = caches * workload.batch * (workload.prompt_tokens + workload.new_tokens)
-    return (weights + SHAPES[name].cached_numbers(tokens)) * dtype.itemsize
+    return int(weights + SHAPES[name].cached_numbers(tokens)) * dtype.itemsize
 
 
 def _room_on(device: torch.device) -> int:

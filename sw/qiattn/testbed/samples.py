@@ -29,8 +29,10 @@ class Sampler:
         self._variant, self._queue, self._served = variant, Queue(), 0
 
     def sample(self, arrival_s: float, workload: Workload, service: Served) -> dict[str, Any]:
-        """The next request's row of ``samples.jsonl``."""
+        """The next request's row of ``samples.jsonl``. One gap may stand for all, as their mean."""
         total_s = service.total_s
+        if len(service.between_tokens_s) == 1:
+            total_s += (workload.new_tokens - 2) * service.between_tokens_s[0]
         wait_s = self._queue.wait(arrival_s, total_s)
         self._served += 1
         return {
@@ -42,7 +44,7 @@ class Sampler:
             "batch": workload.batch,
             "wait_s": wait_s,
             "service_s": total_s,
-            "latency_s": workload.latency(wait_s, *service[:2]),
+            "latency_s": workload.latency(wait_s, service.first_token_s, total_s),
             "model_s": total_s - sum(service[2:]),
             **service._asdict(),
             "queue_s": wait_s + service.queue_s,

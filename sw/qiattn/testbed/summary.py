@@ -10,6 +10,8 @@ from qiattn.errors import InputError
 from qiattn.testbed.intervals import Estimate, Resamples, exact_change, exact_rate
 
 VARIANTS = ("softmax", "qiattn")
+#: What a projection sets beside softmax, by the name of its samples.
+WAYS = {"qiattn": "core offload", "search": "host search", "engine": "the engine"}
 #: Where a request's time goes. Each is a column, with ``_s`` after it.
 PARTS = ("model", "packing", "link", "queue", "core")
 PERCENTILES = (50, 95, 99)
@@ -51,12 +53,13 @@ class Summary:
         return {name: _plain(value) for name, value in attrs.asdict(self, recurse=False).items()}
 
 
-def summarise(samples: pd.DataFrame, limit_ms: float) -> Summary:
-    """From the requests that both variants finished."""
-    count = min((samples["variant"] == name).sum() for name in VARIANTS) if len(samples) else 0
+def summarise(samples: pd.DataFrame, limit_ms: float, way: str = "qiattn") -> Summary:
+    """From the requests that both variants finished. ``way`` names the samples of the second."""
+    names = "softmax", way
+    count = min((samples["variant"] == name).sum() for name in names) if len(samples) else 0
     if count < 2:
         raise InputError(f"the run has {count} finished requests, too few to summarise")
-    tables = [samples[samples["variant"] == name].head(count) for name in VARIANTS]
+    tables = [samples[samples["variant"] == name].head(count) for name in names]
     resamples = Resamples(count)
     plain, ours = both = [_Figures.of(table, limit_ms, resamples) for table in tables]
     # Resampling cannot see a kind of request that never came, so each gets its exact bound too.

@@ -1,11 +1,14 @@
 """A bench or a projection in words and a table."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import pandas as pd
 
 from qiattn.placement import in_words
 from qiattn.runs.store import Run
 from qiattn.testbed.intervals import Estimate
-from qiattn.testbed.summary import PERCENTILES, Summary, Variant
+from qiattn.testbed.summary import PERCENTILES, WAYS, Summary, Variant
 
 BASES = {
     "measured": "Measured on this machine",
@@ -29,8 +32,25 @@ def model_label(run: Run) -> str:
     return f"{run.settings['model']}" + (" (random weights)" if has_random_weights(run) else "")
 
 
-def title(run: Run) -> str:
-    """What was run."""
+def ways_of(run: Run) -> list[str]:
+    """The variants that a run sets beside softmax."""
+    return list(run.settings.get("ways", ["qiattn"]))
+
+
+def host_of(run: Run) -> str:
+    """The machine that the model ran on, or is projected onto."""
+    if run.kind == "bench":
+        return str(run.setting("gpu") or run.machine.get("processor") or "an unnamed machine")
+    deployment = run.settings["deployment"]
+    if "host" in deployment:
+        return str(deployment["host"]["name"])
+    # The first release had one host, and these two figures in place of its own.
+    token = f"{deployment['host_ms']:g} ms a token" if deployment["host_ms"] else "RTX 3080"
+    return f"{token}, {deployment['host_logits_per_s'] / 1e6:g} M logits/s"
+
+
+def title(run: Run, way: str | None = None) -> str:
+    """What was run. ``way`` picks one of a projection's."""
     settings = run.settings
     if run.kind == "bench":
         where = in_words(run.setting("device"), run.setting("dtype"), run.setting("gpu"))
@@ -39,15 +59,19 @@ def title(run: Run) -> str:
         how = f", searching at level {search['level']:g}" if search else ""
         return f"{model_label(run)} on {settings['backend']}{how}, {workload}, {where}"
     deployment = settings["deployment"]
-    shared, link = deployment["shared_load"], deployment["link"]["name"]
-    return f"{settings['model']} at {deployment['context']:,} tokens, link: {link}" + (
-        f", {shared:.0%} shared under {deployment['policy']}" if shared else ""
-    )
+    words = [f"{settings['model']} at {deployment['context']:,} tokens", f"host: {host_of(run)}"]
+    if way != "search":
+        words.append(f"link: {deployment['link']['name']}")
+        if shared := deployment["shared_load"]:
+            words.append(f"{shared:.0%} shared under {deployment['policy']}")
+    return ", ".join(words + ([WAYS[way]] if way else []))
 
 
 def caveats(run: Run) -> dict[str, str]:
-    """What a bench's times leave out or cannot show, by topic."""
-    details, found = run.details, {}
+    """What a run's times assume, leave out or cannot show, by topic."""
+    details, found = run.details, dict(run.settings.get("assumed", {}))
+    if trace := details.get("trace"):
+        found |= _trace_caveats(trace, run.settings["workload"])
     if shared := details.get("shared_tokens"):
         found["Prefill"] = (
             f"The first {shared:,} tokens were prefilled once, in "
@@ -62,6 +86,21 @@ def caveats(run: Run) -> dict[str, str]:
     return found
 
 
+def _trace_caveats(trace: dict[str, Any], workload: dict[str, Any]) -> dict[str, str]:
+    said = []
+    if trace["assumed_unit"]:
+        said.append(f"The trace's times name no unit, and were read as {trace['assumed_unit']}.")
+    if trace["left_out"]:
+        said.append(f"Failed requests, with no tokens, were left out: {trace['left_out']:,}.")
+    for size, count in trace["without"].items():
+        if count:
+            said.append(
+                f"The workload's {workload[size]:,} {size.replace('_', ' ')} were used for "
+                f"{count:,} of the trace's requests, which give none."
+            )
+    return {"Trace": " ".join(said)} if said else {}
+
+
 def table(run: Run, summary: Summary) -> pd.DataFrame:
     """The figures as text, with a column for each variant. Brackets hold 95% intervals."""
     columns = {name: _figures(run, variant) for name, variant in summary.variants.items()}
@@ -74,20 +113,25 @@ def table(run: Run, summary: Summary) -> pd.DataFrame:
     return frame.rename(columns={"qiattn": "QI-Attn"})
 
 
-def describe(run: Run, summary: Summary) -> str:
-    """A heading, and the table."""
-    workload = run.settings["workload"]
+def describe(run: Run, summaries: Mapping[str, Summary]) -> str:
+    """A heading, and a table of softmax beside each way."""
+    workload, first = run.settings["workload"], next(iter(summaries.values()))
+    variants, shown = first.variants, table(run, first)
+    if run.kind == "projection":
+        variants = {"softmax": first.variants["softmax"]}
+        variants |= {WAYS[way]: each.variants["qiattn"] for way, each in summaries.items()}
+        shown = pd.DataFrame({name: _figures(run, each) for name, each in variants.items()})
     lines = [
-        f"{title(run)}: {summary.requests:,} requests" + ("" if run.complete else ", interrupted"),
+        f"{title(run)}: {first.requests:,} requests" + ("" if run.complete else ", interrupted"),
         f"{BASES[run.basis]}. Brackets hold 95% intervals.",
         f"The limit is {workload['limit_ms']:g} ms ({workload['measure'].replace('_', ' ')}), "
         f"which {workload['allowed_percent']:g}% may pass.",
-        table(run, summary).to_string(),
+        shown.to_string(),
         *caveats(run).values(),
     ]
     lines += [
         f"Requests come faster than {name} serves them, so its waits grow with the run's length."
-        for name, variant in summary.variants.items()
+        for name, variant in variants.items()
         if variant.load >= 1
     ]
     return "\n".join(lines)
@@ -99,7 +143,10 @@ def _figures(run: Run, variant: Variant) -> dict[str, str]:
 
     which = " / ".join(f"p{each}" for each in PERCENTILES)
     figures = {"tokens a second": _with_interval(variant.tokens_per_s)}
-    if run.kind == "bench":
+    if run.kind == "projection":
+        # Many requests narrow its intervals to nothing, but its figures are no surer for that.
+        figures = {"tokens a second": _number(variant.tokens_per_s.value)}
+    if run.kind == "bench" or variant.between_tokens_s:
         figures[f"first token, {which}, ms"] = milliseconds(variant.first_token_s)
         figures[f"between tokens, {which}, ms"] = milliseconds(variant.between_tokens_s)
     for percent, latency in variant.latency_s.items():

@@ -77,7 +77,7 @@ class EngineStream(NamedTuple):
 
     @property
     def cycles(self) -> int:
-        """What each tile costs the engine, if a step fetches a tenth of its tokens."""
+        """What each tile costs the engine, if a step fetches the usual share."""
         return engine_cycles(self.request())
 
 

@@ -1,6 +1,5 @@
 """What is asked of a model, and how soon it must answer."""
 
-import math
 from pathlib import Path
 from typing import Any
 
@@ -63,12 +62,11 @@ class Workload:
         is_shared = self.prompt_tokens > LONGEST_SHORT_PROMPT and self.measure == "per_token"
         return self.prompt_tokens - OWN_TOKENS if is_shared else 0
 
-    def latency(self, wait_s: float, first_token_s: float, between_s: list[float]) -> float:
+    def latency(self, wait_s: float, first_token_s: float, total_s: float) -> float:
         """What the limit is held against, in seconds."""
         if self.measure == "first_token":
             return wait_s + first_token_s
-        whole_s = wait_s + first_token_s + math.fsum(between_s)
-        return whole_s if self.measure == "request" else whole_s / (1 + len(between_s))
+        return (wait_s + total_s) / (1 if self.measure == "request" else self.new_tokens)
 
 
 def plain_key(text: str) -> str:

@@ -6,18 +6,19 @@ from typing import Any, Literal, NamedTuple
 import attrs
 
 from qiattn.testbed.intervals import Estimate
-from qiattn.testbed.report.loading import BASES, NAMES, Timed
+from qiattn.testbed.report.loading import BASES, NAMES, Board, Timed
 from qiattn.testbed.report.quality import Quality, quality_of
 from qiattn.testbed.summary import Variant
 from qiattn.testbed.terminal import caveats, has_random_weights, model_label
 from qiattn.testbed.workloads import LONGEST_SHORT_PROMPT
 
-Verdict = Literal["softmax", "host", "search", "offload", "none"]
+Verdict = Literal["softmax", "host", "search", "offload", "engine", "none"]
 VERDICTS = {
     "softmax": "Use softmax",
     "host": "Use QI-Attn on the host",
     "search": "Search on the host",
     "offload": "Offload",
+    "engine": "Decode on the board's engine",
     "none": "No advice",
 }
 # The verdicts for QI-Attn, and what each calls it.
@@ -25,6 +26,7 @@ _ADVISED = {
     "host": "QI-Attn on the host",
     "search": "The search on the host",
     "offload": "Offloading",
+    "engine": "The engine",
 }
 #: A smaller change of speed or of p95 is not acted on, however sure it is.
 MARGIN = 0.01
@@ -38,8 +40,9 @@ RULES = (
     "in violations beyond 0.",
     "It is also advised if it lowers perplexity, by its whole interval, and meets the objective: "
     "the load is under 100%, and the violations' whole interval is within the allowed rate.",
-    "Otherwise softmax is advised. Among several runs, one that meets the objective comes first, "
-    "then one that is faster, then the host before a board, then the greater speed.",
+    "Otherwise softmax is advised. Each host gets a verdict of its own. Among its runs, one that "
+    "meets the objective comes first, then one that is faster, then the host before a board if "
+    "both meet it, then a measurement before a projection, then the greater speed.",
 )
 _PARTS = {
     "model": "the model itself",
@@ -61,7 +64,7 @@ class Finding(NamedTuple):
 
 @attrs.frozen(kw_only=True)
 class Advice:
-    """For one model, workload and size. ``finding`` decided it, and ``others`` did not."""
+    """For one host, model, workload and size. ``finding`` decided it, and ``others`` did not."""
 
     subject: str
     finding: Finding
@@ -71,15 +74,22 @@ class Advice:
     @property
     def headline(self) -> str:
         """The verdict in words, with its condition if it has one."""
-        unchecked = self.finding.verdict in _ADVISED and not self.finding.quality
-        return VERDICTS[self.finding.verdict] + (", once quality is checked" if unchecked else "")
+        timed, verdict, _, quality = self.finding
+        words = [VERDICTS[verdict]]
+        if verdict in _ADVISED and not quality:
+            words.append("once quality is checked")
+        if verdict != "none" and _misses(timed, "qiattn" if verdict in _ADVISED else "softmax"):
+            words.append("though it misses the objective")
+        return ", ".join(words)
 
     def as_json(self) -> dict[str, Any]:
         """The verdict, and what it rests on."""
         timed, verdict, why, quality = self.finding
         return {
             "subject": self.subject,
+            "host": timed.host,
             "verdict": verdict,
+            "headline": self.headline,
             "why": why,
             "run": str(timed.run.folder),
             "basis": timed.run.basis,
@@ -90,20 +100,22 @@ class Advice:
             and timed.board.break_even_host_logits_per_s,
             "perplexity_change": quality and quality.change._asdict(),
             "reasons": self.reasons,
-            "other_runs": {str(each.timed.run.folder): each.verdict for each in self.others},
+            "other_runs": {str(each.timed.run.folder): each.verdict for each in self.others[::-1]},
         }
 
 
 def advise(runs: Sequence[Timed], known: Sequence[Quality] = ()) -> list[Advice]:
-    """Each run is held against its own softmax, since runs may be of different hosts."""
+    """Each run is held against its own softmax."""
     groups: dict[Any, list[Finding]] = {}
     for timed in runs:
-        key = timed.model, timed.workload, timed.context
+        key = timed.host, timed.model, timed.workload, timed.context
         groups.setdefault(key, []).append(judge(timed, quality_of(timed, known)))
     advice = []
-    for (_, workload, context), findings in groups.items():
+    for (host, _, workload, context), findings in groups.items():
         best, *others = sorted(findings, key=_merit, reverse=True)
-        subject = f"{model_label(best.timed.run)}, {workload.name}, {context:,} tokens"
+        subject = (
+            f"{model_label(best.timed.run)}, {workload.name}, {context:,} tokens, host: {host}"
+        )
         reasons = _reasons(best, findings)
         advice.append(Advice(subject=subject, finding=best, reasons=reasons, others=others))
     return advice
@@ -115,7 +127,9 @@ def judge(timed: Timed, quality: Quality | None) -> Finding:
     def finding(verdict: Verdict, why: str) -> Finding:
         return Finding(timed, verdict, why, quality)
 
-    place: Verdict = "offload" if timed.offloaded else "search" if timed.searches else "host"
+    place: Verdict = "search" if timed.searches else "host"
+    if timed.offloaded:
+        place = "engine" if timed.searches else "offload"
     name = _ADVISED[place]
     faster, slower = _compared(timed)
     if timed.simulated:
@@ -164,6 +178,11 @@ def _meets(timed: Timed, name: str) -> bool:
     return variant.load < 1 and 100 * variant.violations.high <= timed.workload.allowed_percent
 
 
+def _misses(timed: Timed, name: str) -> bool:
+    variant = timed.summary.variants[name]
+    return variant.load >= 1 or 100 * variant.violations.low > timed.workload.allowed_percent
+
+
 def _merit(finding: Finding) -> tuple[float, ...]:
     timed = finding.timed
     advised = finding.verdict in _ADVISED
@@ -172,7 +191,8 @@ def _merit(finding: Finding) -> tuple[float, ...]:
         advised,
         _meets(timed, "qiattn"),
         _compared(timed) == (True, False),
-        not timed.offloaded,
+        _meets(timed, "qiattn") and not timed.offloaded,
+        timed.run.basis == "measured",
         timed.summary.speed_change.value,
     )
 
@@ -193,7 +213,9 @@ def _reasons(best: Finding, findings: list[Finding]) -> dict[str, str]:
             f"{parts_s[part] / sum(parts_s.values()):.0%} of serving a request."
         )
         reasons["Break-even"] = _break_even([each.timed for each in (best, *findings)])
-        if all(each.timed.offloaded for each in findings):
+        if all(each.timed.run.kind == "projection" for each in findings):
+            reasons["Not tried"] = "Nothing was measured on the host: run qiattn bench --search."
+        elif all(each.timed.offloaded for each in findings):
             reasons["Not tried"] = "QI-Attn on the host: run qiattn bench."
         elif timed.context > LONGEST_SHORT_PROMPT and not any(f.timed.searches for f in findings):
             reasons["Not tried"] = "The search on the host: run qiattn bench --search."
@@ -209,7 +231,7 @@ def _objective(timed: Timed) -> str:
             return f"is overloaded ({variant.load:.0%} load, {rate})"
         if _meets(timed, name):
             return f"meets it ({rate})"
-        if 100 * variant.violations.low > allowed:
+        if _misses(timed, name):
             return f"misses it ({rate})"
         return f"is too close to call ({rate}: run more requests)"
 
@@ -218,19 +240,27 @@ def _objective(timed: Timed) -> str:
 
 
 def _break_even(runs: list[Timed]) -> str:
-    board = next((timed.board for timed in runs if timed.board), None)
-    if not board:
-        return "Unknown: run qiattn project for this model and context."
-    host = (
-        f"on a host whose softmax does under {_millions(board.break_even_host_logits_per_s)} "
-        f"logits a second; this one is taken to do {_millions(board.host_logits_per_s)}"
-    )
-    if board.break_even_mb_s is None:
-        return f"No link is fast enough. Over this link, offload would pay {host} (projected)."
-    return (
-        f"Offload to an idle board breaks even at a link of {board.break_even_mb_s:,.1f} MB/s, or "
-        f"over this link {host} (projected)."
-    )
+    boards: dict[str, Board] = {}
+    for timed in runs:
+        if timed.board:
+            boards.setdefault(timed.way, timed.board)
+    said = []
+    for way, board in sorted(boards.items(), reverse=True):
+        name = "The engine" if way == "engine" else "Offload"
+        if board.break_even_mb_s is None:
+            said.append(f"No link is fast enough for {name.lower()}.")
+        else:
+            said.append(
+                f"{name} on an idle board breaks even with softmax at a link of "
+                f"{board.break_even_mb_s:,.1f} MB/s."
+            )
+        if rate := board.break_even_host_logits_per_s:
+            said.append(
+                f"Over this link it pays on a host whose softmax does under {_millions(rate)} "
+                f"logits a second; this one is taken to do {_millions(board.host_logits_per_s)}."
+            )
+    unknown = "Unknown: run qiattn project for this model and workload, with this run as --host."
+    return f"{' '.join(said)} (Projected.)" if said else unknown
 
 
 def _quality(finding: Finding) -> str:
@@ -238,7 +268,8 @@ def _quality(finding: Finding) -> str:
         return "Unknown: a model with random weights has no quality to measure."
     if not (quality := finding.quality):
         search = finding.timed.run.setting("search")
-        options = f"--level {search['level']:g} --json" if search else "--json"
+        options = "--search --json" if finding.timed.searches else "--json"
+        options = f"--level {search['level']:g} --json" if search else options
         return f"Unknown: give this model's qiattn eval {options} to --quality."
     limit = "within" if quality.passed else "past"
     return (

@@ -17,6 +17,7 @@ from qiattn.testbed.report.quality import Quality
 #: Up to this many runs are shown whole at first sight.
 FEW_RUNS = 3
 _WIDTH = 100
+_MOST_NAMED = 4
 
 
 @attrs.frozen(kw_only=True)
@@ -43,7 +44,7 @@ class Report:
         notes = [f"{folder} is left out: {reason}" for folder, reason in left_out]
         if len(left_out) == len(runs):
             raise InputError(f"no run can be used. {'; '.join(notes[:FEW_RUNS])}")
-        timed = [each for each in runs if isinstance(each, Timed)]
+        timed = _told_apart([each for each in runs if isinstance(each, Timed)])
         timed.sort(key=lambda each: (each.model, each.workload.name, each.context))
         notes += [
             f"{quality.path} is not used: no run has its model, {quality.model}, and its setting"
@@ -60,6 +61,12 @@ class Report:
             payoffs=payoffs(timed, dollars_per_hour),
         )
 
+    @property
+    def by_run(self) -> list[list[Timed]]:
+        """A projection's ways together."""
+        folders = dict.fromkeys(each.run.folder for each in self.timed)
+        return [[each for each in self.timed if each.run.folder == own] for own in folders]
+
     def as_json(self) -> dict[str, Any]:
         """Every run's summary, the advice and the penalties."""
 
@@ -73,7 +80,8 @@ class Report:
                 | {"title": each.title, "bottleneck": each.bottleneck}
                 | {"search": each.run.setting("search")}
                 | each.summary.as_json()
-                for each in self.timed
+                | {"ways": {other.way: other.summary.as_json() for other in others}}
+                for each, *others in self.by_run
             ],
             "sweeps": [
                 named(each)
@@ -88,17 +96,19 @@ class Report:
         }
 
     def __str__(self) -> str:
-        if len(self.timed) <= FEW_RUNS:
-            blocks = [terminal.describe(each.run, each.summary) for each in self.timed]
+        blocks = list(map(_advice, self.advice))
+        if len(self.by_run) <= FEW_RUNS:
+            for ways in self.by_run:
+                figures = terminal.describe(ways[0].run, {each.way: each.summary for each in ways})
+                blocks.append(f"In {ways[0].run.folder}, {figures}")
         else:
-            blocks = [self._overview()]
+            blocks.append(self._overview())
         for run, sections, _basis in self.studies:
             state = "" if run.complete else ", interrupted"
             blocks.append(f"The {run.kind} run in {run.folder}{state}")
             for title, text, table, _ in sections:
                 rows = [] if table is None else [table.to_string(index=False)]
                 blocks.append("\n".join([title, _indented(text), *rows]))
-        blocks += map(_advice, self.advice)
         blocks += [f"{p.title}\n{_indented(f'{p.headline}. {p.working}')}" for p in self.payoffs]
         if self.timed and not self.payoffs:
             blocks.append(f"The penalty at which monitoring pays\n{_indented(HOW_TO_GET)}")
@@ -115,6 +125,28 @@ class Report:
 
         table = pd.DataFrame(map(row, self.timed), index=[each.title for each in self.timed])
         return f"Each pair is softmax / QI-Attn.\n{table.to_string()}"
+
+
+def _told_apart(runs: list[Timed]) -> list[Timed]:
+    """Runs that would have one title get, after it, the settings in which they differ."""
+    found = []
+    for title in dict.fromkeys(each.title for each in runs):
+        alike = [each for each in runs if each.title == title]
+        table = pd.json_normalize(list(map(_comparable, alike))).map(str)
+        table = table.loc[:, table.nunique() > 1].iloc[:, :_MOST_NAMED]
+        if len(alike) > 1 and (table.empty or table.duplicated().any()):
+            table["in"] = [str(each.run.folder) for each in alike]
+        for number, timed in enumerate(alike):
+            words = [f"{name.rpartition('.')[2]} {table.at[number, name]}" for name in table]
+            found.append(
+                attrs.evolve(timed, title=f"{title} ({', '.join(words)})" if words else title)
+            )
+    return found
+
+
+def _comparable(timed: Timed) -> dict[str, Any]:
+    settings = {name: value for name, value in timed.run.settings.items() if name != "assumed"}
+    return settings | {"host": timed.host, "requests": timed.summary.requests}
 
 
 def _advice(advice: Advice) -> str:

@@ -1,6 +1,6 @@
 """Finding runs, and reading from each what a report needs. One bad run spoils no other."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
@@ -62,14 +62,19 @@ class Board:
     processor_share: float = attrs.field(converter=float)
     megabytes_per_token: float = attrs.field(converter=float)
     break_even_mb_s: float | None = attrs.field(converter=attrs.converters.optional(float))
-    break_even_host_logits_per_s: float = attrs.field(converter=float)
+    break_even_host_logits_per_s: float | None = attrs.field(
+        converter=attrs.converters.optional(float)
+    )
     host_logits_per_s: float = attrs.field(converter=float)
     policy: str
 
     @classmethod
-    def of(cls, run: Run) -> "Board":
+    def of(cls, run: Run, way: str) -> "Board":
         """From a complete projection."""
-        stored = run.settings["deployment"] | run.details
+        deployment = run.settings["deployment"]
+        stored = deployment | (run.details if way == "qiattn" else run.details[way])
+        if "host" in deployment:
+            stored["host_logits_per_s"] = deployment["host"]["logits_per_s"]
         fields = {name: stored[name] for name in attrs.fields_dict(cls)}
         fields["timeline"] = [_checked(Tile, tile) for tile in stored["timeline"]]
         fields["monitor"] = {k: _checked(Record, v) for k, v in stored["monitor"].items()}
@@ -78,9 +83,10 @@ class Board:
 
 @attrs.frozen(kw_only=True, eq=False)
 class Timed:
-    """A bench or a projection.
+    """A bench, or one way of a projection.
 
     Attributes:
+        way: which of the run's variants stands as ``"qiattn"`` in all that follows.
         samples: by variant, the arrivals and latencies of the requests that both finished.
         serving_s: by variant, a request's mean time in each of ``PARTS`` once it is begun. So
             its queue is the board's alone.
@@ -88,6 +94,8 @@ class Timed:
     """
 
     run: Run
+    way: str
+    host: str
     title: str
     model: str
     context: int
@@ -100,28 +108,39 @@ class Timed:
     board: Board | None
 
     @classmethod
-    def of(cls, run: Run) -> "Timed":
-        """Read and summarise the samples."""
-        workload, samples = Workload(**run.settings["workload"]), run.samples()
+    def all_of(cls, run: Run) -> "list[Timed]":
+        """Read the samples, and summarise each way."""
+        samples = run.samples()
         if len(samples):
             names = ("arrival", "wait", "service", "latency", *PARTS)
             if not np.isfinite(samples[[f"{name}_s" for name in names]].to_numpy(float)).all():
                 raise ValueError("a sample lacks one of its times")
             if not (samples[["service_s", "latency_s"]] > 0).all(axis=None):
                 raise ValueError("a request took no time")
-        summary = summarise(samples, workload.limit_ms)
-        tables = {v: samples[samples["variant"] == v].head(summary.requests) for v in VARIANTS}
+        return [cls._of(run, samples, way) for way in terminal.ways_of(run)]
+
+    @classmethod
+    def _of(cls, run: Run, samples: pd.DataFrame, way: str) -> "Timed":
+        workload = Workload(**run.settings["workload"])
+        summary = summarise(samples, workload.limit_ms, way)
+        tables = {
+            name: samples[samples["variant"] == stored].head(summary.requests)
+            for name, stored in zip(VARIANTS, ("softmax", way), strict=True)
+        }
         waiting_s = {name: float(table["wait_s"].mean()) for name, table in tables.items()}
         projected = run.kind == "projection"
+        offloaded = way != "search" if projected else run.settings["backend"] not in _HOST_BACKENDS
         return cls(
             run=run,
-            title=terminal.title(run),
+            way=way,
+            host=terminal.host_of(run),
+            title=terminal.title(run, way),
             model=str(run.settings["model"]),
             context=int(
                 run.settings["deployment"]["context"] if projected else workload.prompt_tokens
             ),
             workload=workload,
-            offloaded=projected or run.settings["backend"] not in _HOST_BACKENDS,
+            offloaded=offloaded,
             summary=summary,
             samples={name: table[["arrival_s", "latency_s"]] for name, table in tables.items()},
             serving_s={
@@ -129,13 +148,13 @@ class Timed:
                 for name, each in summary.variants.items()
             },
             waiting_s=waiting_s,
-            board=Board.of(run) if projected and run.complete else None,
+            board=Board.of(run, way) if projected and offloaded and run.complete else None,
         )
 
     @property
     def searches(self) -> bool:
         """Whether QI-Attn decoded by the search."""
-        return bool(self.run.setting("search"))
+        return self.way != "qiattn" or bool(self.run.setting("search"))
 
     @property
     def simulated(self) -> bool:
@@ -186,16 +205,16 @@ def find_runs(places: Iterable[Path]) -> list[Path]:
     return list(found.values())
 
 
-def load(folder: Path) -> Timed | Findings | LeftOut:
-    """One run, or why it cannot be used."""
+def load(folder: Path) -> Sequence[Timed | Findings | LeftOut]:
+    """What one run holds, or why it cannot be used."""
     try:
         with _damage_named():
             run = Run.load(folder)
             if run.basis not in get_args(Basis) or run.kind not in get_args(Kind):
                 raise ValueError(f"its kind and basis are {run.kind!r} and {run.basis!r}")
-            return Findings.of(run) if run.kind in PRESENTERS else Timed.of(run)
+            return [Findings.of(run)] if run.kind in PRESENTERS else Timed.all_of(run)
     except InputError as error:
-        return LeftOut(folder, str(error))
+        return [LeftOut(folder, str(error))]
 
 
 @contextmanager

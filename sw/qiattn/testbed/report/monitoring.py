@@ -15,7 +15,8 @@ from qiattn.testbed.report.loading import Timed
 PAPER_DOLLARS = 10.0
 HOW_TO_GET = (
     "Unknown: it needs two projections that differ only in policy. Run qiattn project MODEL "
-    "--shared-load 0.6 --rate 10 with --policy fifo and with --policy priority, and report on both."
+    "--context 1024 --shared-load 0.6 --rate 10 with --policy fifo and with --policy priority, and "
+    "report on both."
 )
 
 
@@ -55,7 +56,7 @@ def _trial(timed: Timed) -> Any:
     """All that was asked for, but the policy."""
     settings = timed.run.settings
     deployment = settings["deployment"] | {"policy": None}
-    return settings | {"deployment": deployment}, timed.summary.requests
+    return settings | {"deployment": deployment}, timed.way, timed.summary.requests
 
 
 def _payoff(fifo: Timed, scheduled: Timed, dollars_per_hour: float) -> Payoff:

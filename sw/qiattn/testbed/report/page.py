@@ -26,7 +26,7 @@ def render(report: Report) -> str:
     return environment.get_template("page.html").render(
         report=report,
         version=__version__,
-        few=len(report.timed) <= FEW_RUNS,
+        few=len(report.by_run) <= FEW_RUNS,
         advice=advice,
         figures=figures,
         monitoring=monitoring,

@@ -10,9 +10,9 @@ import attrs
 
 from qiattn.errors import InputError
 from qiattn.files import read_text
-from qiattn.testbed.assumptions import SHAPES
 from qiattn.testbed.intervals import Estimate
 from qiattn.testbed.report.loading import Timed
+from qiattn.testbed.shapes import SHAPES
 from qiattn.testbed.terminal import has_random_weights
 
 _MAX_FILE_BYTES = 16 << 20
@@ -61,7 +61,7 @@ class Quality:
             return False
         if timed.run.kind == "bench":
             return self.model == timed.model and self.setting == _setting(timed.run.settings)
-        if "search" in self.setting:  # a projection is of the operator alone
+        if ("search" in self.setting) != timed.searches:
             return False
         preset = timed.model.lower()
         return self.model == timed.model or (preset in SHAPES and preset in self.model.lower())

@@ -19,6 +19,7 @@ from qiattn.testbed.sweep.study import Study
 def held(folder: Path) -> Iterator[None]:
     """Keep other sweeps out. The system lets go of the lock however this process ends."""
     check_writable(folder / SAMPLES)
+    is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(folder / ".lock").acquire(timeout=0)
@@ -30,8 +31,9 @@ def held(folder: Path) -> Iterator[None]:
         finally:
             if not holds_run(folder):
                 (folder / ".lock").unlink(missing_ok=True)
-                with suppress(OSError):  # the user may keep other files there
-                    folder.rmdir()
+                with suppress(OSError):  # something else may have been put there
+                    if is_new:
+                        folder.rmdir()
 
 
 def earlier_run(folder: Path, settings: dict[str, Any]) -> Run | None:

@@ -15,11 +15,11 @@ from qiattn.backends import Backend
 from qiattn.errors import InputError
 from qiattn.quality.evaluate import Comparison, evaluate, score
 from qiattn.quality.windows import cut_windows
+from qiattn.search import LONGEST_UNSEARCHED
 from qiattn.testbed.bench import Bench
 from qiattn.testbed.intervals import Estimate
 from qiattn.testbed.sweep.columns import bounded, timing_columns
 from qiattn.testbed.sweep.study import Point, arrivals_of, config_of, search_of, workload_of
-from qiattn.torch.attention.searching import LONGEST_UNSEARCHED
 from qiattn.torch.huggingface.language_model import LanguageModel
 from qiattn.torch.huggingface.switch import enabled
 

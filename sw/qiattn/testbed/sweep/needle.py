@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from qiattn.backends import Backend
+from qiattn.search import LONGEST_UNSEARCHED
 from qiattn.testbed.decoding import WARM_UP_TOKENS, Prefix, greedy
 from qiattn.testbed.intervals import exact_change, exact_rate
 from qiattn.testbed.samples import Sampler, Served
@@ -17,7 +18,6 @@ from qiattn.testbed.summary import VARIANTS
 from qiattn.testbed.sweep.columns import bounded, timing_columns
 from qiattn.testbed.sweep.haystack import Task, make_tasks, retrieve
 from qiattn.testbed.sweep.study import Point, arrivals_of, config_of, search_of, workload_of
-from qiattn.torch.attention.searching import LONGEST_UNSEARCHED
 from qiattn.torch.huggingface.language_model import LanguageModel, step
 from qiattn.torch.huggingface.switch import enabled
 
@@ -123,7 +123,7 @@ def measure_needle(
 def _timing(point: Point, answers: dict[str, list[_Answer]]) -> dict[str, float]:
     pairs = zip(*answers.values(), strict=True)
     slower_s = median(max(each.served.total_s for each in pair) for pair in pairs)
-    arrivals = arrivals_of(point).requests(point["requests"], point["requests"], slower_s)
+    arrivals = arrivals_of(point).drawn(point["requests"], slower_s)
     requests, workload = [], workload_of(point)
     for variant, own in answers.items():
         sampler = Sampler(variant)
