@@ -8,7 +8,7 @@
 import select
 import socket
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from multiprocessing.connection import Connection
@@ -47,6 +47,7 @@ _WORKLOAD = PRESETS["dialogue"]
 # The context, and the link's MB/s.
 _LINKS = ((1024, 62), (2048, 125))
 _TIMEOUT_S = 60
+_REQUESTS_BETWEEN_TIMINGS = 20
 
 
 def _wait_until(moment: float) -> None:
@@ -90,45 +91,61 @@ def _throttle(server: str, mb_s: float, parent: Connection) -> None:
 
 
 def _real_latencies(
-    backend: Backend, deployment: Deployment, arrivals_s: list[float]
+    backend: Backend, deployment: Deployment, arrivals_s: list[float], meanwhile: Callable[[], None]
 ) -> list[float]:
+    """``meanwhile`` is called now and then, with the requests' clock stopped."""
     shape, latencies = deployment.shape, []
     host_s = deployment.host.token_s(shape, deployment.context)
     logits = np.random.default_rng(0).normal(size=(shape.heads, deployment.context))
     logits, zero = logits.astype(np.float16), perf_counter()
-    for arrival_s in arrivals_s:
+    for number, arrival_s in enumerate(arrivals_s, 1):
         _wait_until(zero + arrival_s)
         for _ in range(shape.layers):
             _wait_until(perf_counter() + host_s / shape.layers)
             backend.run(logits)
-        latencies.append(perf_counter() - zero - arrival_s)
+        stopped = perf_counter()
+        latencies.append(stopped - zero - arrival_s)
+        if number % _REQUESTS_BETWEEN_TIMINGS == 0:
+            meanwhile()
+            zero += perf_counter() - stopped
     return latencies
 
 
-def _projected(name: str, context: int, link: Link, count: int, **board: Any) -> tuple[Any, Any]:
+def _projected(
+    name: str, context: int, link: Link, count: int, per_s: float | None = None, **board: Any
+) -> tuple[Deployment, list[dict[str, Any]]]:
     """The deployment, and the samples of offloading its decode steps to the core."""
     host = HOSTS["rtx-3080"]
     deployment = Deployment(shape=SHAPES[name], context=context, host=host, link=link, **board)
     workload = attrs.evolve(_WORKLOAD, prompt_tokens=context, new_tokens=1)
     sizes = sizes_of(workload, [Request(0)], is_one_step=True)
-    found = project(deployment, workload, sizes, Arrivals(), count)
+    found = project(deployment, workload, sizes, Arrivals(per_s=per_s), count)
     return deployment, [s for each in found.samples for s in each if s["variant"] == "qiattn"]
 
 
 def _projection_error(context: int, mb_s: float, requests: int) -> float:
+    heads = SHAPES["tinyllama"].heads
+    timings = [{"rows": heads, "length": each, "paced_s": []} for each in (context, 2 * context)]
     with ExitStack() as stack:
         address = start(stack, partial(_throttle, start(stack, _serve), mb_s))
         backend = stack.enter_context(qiattn.open_backend(address))
-        # As qiattn doctor measures it: the relay delivers somewhat less than its nominal rate.
-        timings = [
-            {"rows": rows, "length": length}
-            | {"paced_s": speed.time_as_a_model_calls(backend.run, rows, length)}
-            for rows, length in speed.SHAPES[:4]
-        ]
-        link = Link.measured("throttled", timings, SHAPES["tinyllama"].heads * context)
-        deployment, samples = _projected("tinyllama", context, link, requests)
-        real = _real_latencies(backend, deployment, [sample["arrival_s"] for sample in samples])
-    projected = [sample["latency_s"] for sample in samples]
+
+        def time_link(timing: dict[str, Any] = timings[0]) -> None:
+            """As qiattn doctor does: the relay delivers somewhat less than its nominal rate."""
+            timing["paced_s"] += speed.time_as_a_model_calls(backend.run, heads, timing["length"], 0)
+
+        def samples_at(per_s: float | None) -> tuple[Deployment, list[dict[str, Any]]]:
+            link = Link.measured("throttled", timings, heads * context)
+            return _projected("tinyllama", context, link, requests, per_s)
+
+        for timing in timings:
+            time_link(timing)
+        per_s = 0.5 / np.mean([sample["service_s"] for sample in samples_at(None)[1]])
+        deployment, samples = samples_at(per_s)
+        # A shared machine's speed drifts, so the link is timed all through the run.
+        arrivals_s = [sample["arrival_s"] for sample in samples]
+        real = _real_latencies(backend, deployment, arrivals_s, time_link)
+    projected = [sample["latency_s"] for sample in samples_at(per_s)[1]]
     ours, theirs = (1e3 * np.percentile(each, [50, 95]) for each in (projected, real))
     for name, one, other in zip(("p50", "p95"), ours, theirs, strict=True):
         click.echo(

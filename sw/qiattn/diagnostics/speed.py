@@ -44,7 +44,7 @@ def time_calls(
 
 
 def time_as_a_model_calls(
-    function: Callable[[np.ndarray], object], rows: int, length: int, seconds: float = 0.5
+    function: Callable[[np.ndarray], object], rows: int, length: int, seconds: float = 2.0
 ) -> list[float]:
     """For each of several tokens, the mean time of its layers' calls, which have pauses between.
 

@@ -16,8 +16,8 @@ from qiattn_sim.rtos.timing import usually_fetched
 # On a desktop's processor. The first is the least that benchmarks/packing.py accepts, and it
 # measures the other two.
 PACKING_LOGITS_PER_S = 200e6
-PACKING_STEP_S = 0.5e-3
-CODING_NUMBERS_PER_S = 20e6
+PACKING_STEP_S = 0.35e-3
+CODING_NUMBERS_PER_S = 75e6
 # What screening costs the host's search, as a share of dense attention: docs/search.md's kernel
 # at 8K, less the tokens that it fetched.
 _SCREENING = 0.15
