@@ -17,7 +17,7 @@ YOSYS := 'yosys>=0.60'
 
 # What comes from Debian.
 SIMULATOR_PACKAGES := g++ perl
-TEST_PACKAGES := $(SIMULATOR_PACKAGES) gcc procps tcl \
+TEST_PACKAGES := $(SIMULATOR_PACKAGES) gcc iverilog procps tcl \
 	gcc-arm-none-eabi libnewlib-arm-none-eabi qemu-system-arm qemu-user-static mmdebstrap \
 	debian-archive-keyring
 

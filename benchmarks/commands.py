@@ -93,6 +93,8 @@ _JETS = "jets.npy --labels labels.npy"
 _MANY = (1000, 10_000, 100_000)
 _GENERATE = f"generate {_MODEL} 'The keeper of the light' --max-new-tokens {{}}"
 _WINDOWS = f"{_MODEL} --text text.txt --context 64 --windows"
+_SEARCHED = "HuggingFaceTB/SmolLM2-135M --text text.txt --search --brief --windows 2 --scored 64"
+_ENCODER = "sentence-transformers/all-MiniLM-L6-v2 --text text.txt --limit 100"
 _BENCH = f"bench {_MODEL} --prompt-tokens 32 --new-tokens 4 --requests {{}}"
 
 CASES = [
@@ -101,8 +103,13 @@ CASES = [
     Case("doctor", "doctor"),
     Case("demo", "demo"),
     Case("verilog: lanes", "verilog --lanes {} -o core.v", (1, 8, 16)),
+    Case("verilog --engine", "verilog --engine -o engine.v"),
+    Case("package: lanes", "package --lanes {} -o ip", (1, 8, 16)),
     Case("generate: tokens", _GENERATE, (4, 32, 320)),
     Case("generate on rtl: tokens", f"{_GENERATE} --backend rtl", (4, 32, 320)),
+    Case("generate on rtl's engine: tokens", f"{_GENERATE} --backend rtl --search", (4, 32, 320)),
+    Case("eval --search: tokens", f"eval {_SEARCHED} --context {{}}", (600, 800, 8000), _book),
+    Case("eval of an encoder: passages", f"eval {_ENCODER} --windows {{}}", (8, 60, 600), _book),
     Case("eval: windows of 64", f"eval {_WINDOWS} {{}}", (4, 32, 320), _book),
     Case("eval: kB of text", f"eval {_WINDOWS} 32", (30, 3000, 30_000), _text),
     Case("calibrate: windows of 64", f"calibrate {_WINDOWS} {{}}", (8, 32, 320), _book),

@@ -26,16 +26,18 @@ import qiattn
 import qiattn.torch
 from qiattn import Config, qvit, tile
 from qiattn.accuracy import distance
+from qiattn.backends.cache import Cache
 from qiattn.latency import tile_cycles
 from qiattn.qvit import qasm
 from qiattn.service.server import Server
 from qiattn.settings import quantise
+from qiattn.testbed.trace import read_trace
 from qiattn_sim.rtos.system import System
 
 Call = Callable[[], object]
 
 _WIDTH = 700
-_ROWS = (3, 2000, 20_000)
+_ROWS, _TOKENS = (3, 2000, 20_000), (70, 1500, 15_000)
 # Growth counts from here. A smaller job lies in the processor's cache, and in pages used before.
 _LEAST_S, _LEAST_MB = 0.005, 20
 
@@ -48,11 +50,52 @@ def _backend(name: str, rows: int) -> Call:
     return partial(qiattn.open_backend(name).run, _logits(rows))
 
 
-def _served(rows: int) -> Call:
+def _server() -> str:
     server = Server(port=0)
     serve = partial(server.run, qiattn.open_backend("model"), "model")
     threading.Thread(target=serve, daemon=True).start()
-    return _backend(server.address, rows)
+    return server.address
+
+
+def _cached(name: str, action: str, tokens: int) -> Call:
+    """On a cache of 2 heads of width 80, each with 3 query heads."""
+    backend, rng = (
+        qiattn.open_backend(_server() if name == "tcp://" else name),
+        np.random.default_rng(0),
+    )
+    keys, values = rng.standard_normal((2, 2, tokens, 80), np.float32)
+    queries = np.repeat(2.5 * rng.standard_normal((2, 80), np.float32), 3, 0)
+
+    def filled() -> Cache:
+        cache = backend.open_cache(heads=2, width=80, capacity=tokens)
+        cache.append(keys, values)
+        cache.attend(queries)  # an upload may wait for the first step
+        return cache
+
+    if action == "fill":
+        return lambda: filled().close()
+    cache = filled()
+    return cache.read if action == "read" else partial(cache.attend, queries)
+
+
+def _trace(requests: int) -> Call:
+    folder = tempfile.TemporaryDirectory()
+    lines = (f"{number / 7:.4f},X,{number % 900 + 1},18\n" for number in range(requests))
+    heading = "Timestamp,Model,Request tokens,Response tokens\n"
+    Path(folder.name, "trace.csv").write_text(heading + "".join(lines))
+    return lambda: read_trace(Path(folder.name, "trace.csv"))
+
+
+def _step(tokens: int) -> Call:
+    """A decode step of a small Llama with random weights, after a prompt of so many tokens."""
+    from transformers import LlamaConfig, LlamaModel
+
+    sizes = {"hidden_size": 320, "intermediate_size": 320, "num_attention_heads": 4}
+    model = LlamaModel(LlamaConfig(**sizes, num_hidden_layers=2, vocab_size=99)).eval()
+    qiattn.torch.enable(model.requires_grad_(False), search=qiattn.Search())
+    ids = torch.randint(99, (1, tokens))
+    cache = model(ids).past_key_values
+    return partial(model, ids[:, :1], past_key_values=cache)
 
 
 def _distance(rows: int) -> Call:
@@ -121,7 +164,14 @@ CASES: dict[str, tuple[Callable[[int], Call], tuple[int, int, int]]] = {
         f"run on {name}: rows": (partial(_backend, name), _ROWS)
         for name in ("torch", "model", "rtl", "rtos")
     },
-    "run on tcp:// to model: rows": (_served, _ROWS),
+    "run on tcp:// to model: rows": (lambda rows: _backend(_server(), rows), _ROWS),
+    **{
+        f"cache on {name}, {action}: tokens": (partial(_cached, name, action), _TOKENS)
+        for name in ("torch", "model", "rtl", "rtos", "tcp://")
+        for action in ("fill", "attend", "read")
+    },
+    "a model's step with the search: tokens": (_step, _TOKENS),
+    "read_trace: requests": (_trace, (10, 90_000, 900_000)),
     "tile.pack: rows": (_pack, _ROWS),
     "tile.unpack: rows": (_unpack, _ROWS),
     "latency.tile_cycles: rows": (lambda rows: partial(tile_cycles, [_WIDTH] * rows, 5), _ROWS),

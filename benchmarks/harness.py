@@ -132,7 +132,9 @@ def _projection_error(context: int, mb_s: float, requests: int) -> float:
 
         def time_link(timing: dict[str, Any] = timings[0]) -> None:
             """As qiattn doctor does: the relay delivers somewhat less than its nominal rate."""
-            timing["paced_s"] += speed.time_as_a_model_calls(backend.run, heads, timing["length"], 0)
+            timing["paced_s"] += speed.time_as_a_model_calls(
+                backend.run, heads, timing["length"], 0
+            )
 
         def samples_at(per_s: float | None) -> tuple[Deployment, list[dict[str, Any]]]:
             link = Link.measured("throttled", timings, heads * context)

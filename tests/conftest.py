@@ -36,6 +36,8 @@ SLOW_PATHS = (
     "tests/hw/test_engine.py",
     "tests/hw/test_formal.py",
     "tests/hw/test_latency.py",
+    "tests/hw/test_package.py",
+    "tests/hw/test_softmax_only.py",
     "tests/hw/test_synth.py",
     "tests/hw/test_verilog.py",
     "tests/norms/",

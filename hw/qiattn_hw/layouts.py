@@ -41,6 +41,7 @@ TOTALS = StructLayout(
 COEFFICIENTS = StructLayout({"shift": signed(f.BLEND_BITS), "floor": f.FLOOR_FRAC + 1})
 ROW_END = StructLayout({"status": STATUS, "ends_tile": 1})
 OUTPUT_TICKET = StructLayout({"coefficients": ArrayLayout(COEFFICIENTS, 2), "end": ROW_END})
+SOFTMAX_TICKET = StructLayout({"scale": f.SCALE_FRAC, "end": ROW_END})
 
 
 def row(rows_in_flight: int) -> Any:

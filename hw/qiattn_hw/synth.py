@@ -127,12 +127,15 @@ def _is_register_input(cell: dict[str, Any], port: str) -> bool:
 @click.command()
 @click.option("--lanes", type=int, multiple=True, default=LANE_COUNTS)
 @click.option("--max-row", type=int, default=LONGEST_ROW)
+@click.option("--softmax-only", is_flag=True)
 @click.option("--engine/--no-engine", "with_engine", default=True, help="It takes five minutes.")
 @click.option("--folder", type=click.Path(path_type=Path), default=Path("build/synth"))
-def main(lanes: tuple[int, ...], max_row: int, with_engine: bool, folder: Path) -> None:
+def main(
+    lanes: tuple[int, ...], max_row: int, softmax_only: bool, with_engine: bool, folder: Path
+) -> None:
     """Print a table of the core's builds and of the engine, and write it to FOLDER/synth.json."""
     try:
-        builds = [Geometry(lanes=count, max_row=max_row) for count in lanes]
+        builds = [Geometry(lanes=n, max_row=max_row, softmax_only=softmax_only) for n in lanes]
         with ProcessPoolExecutor() as pool:
             pending = [pool.submit(estimate_engine, folder / "engine")] if with_engine else []
             pending += [pool.submit(estimate_core, b, folder / f"lanes{b.lanes}") for b in builds]

@@ -1,22 +1,16 @@
 """The core as Verilog-2005, with the port names that AXI tools recognise."""
 
-import re
 from typing import Any
 
 from amaranth import C, ClockDomain, Module, Signal, Value
 from amaranth.back import verilog
 
 from qiattn.geometry import Geometry
+from qiattn_hw import netlist_text
 from qiattn_hw.core import Core
 from qiattn_hw.sizes import Sizes
 
 TOP = "qiattn_core"
-
-# Amaranth clears every RAM, a line for each word. No result depends on that, and without it the
-# file is a fraction of the size and compiles much faster.
-_CLEARED_RAM = re.compile(r"  initial begin\n(?:    \S+ ?\[\d+\] = \d+'h0+;\n)+  end\n")
-# Amaranth names an array's element ``\data[3]``. Yosys can mistake that for a bit of ``data``.
-_ESCAPED_NAME, _NO_BRACKETS = re.compile(r"\\\S+"), str.maketrans("[", ".", "]")
 
 
 def ports(core: Any) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -57,16 +51,32 @@ def ports(core: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     return inputs, outputs
 
 
-def generate(geometry: Geometry) -> str:
-    """The Verilog of module ``qiattn_core``, in one self-contained text."""
+def generate(geometry: Geometry, name: str = TOP) -> str:
+    """The core, in one self-contained text. Each module's name starts with ``name``."""
+    netlist_text.check_name(name)
     core = Core(sizes=Sizes(geometry=geometry))
-    return convert(TOP, core, *ports(core))
+    what = "softmax" if geometry.softmax_only else "softmax and QI-Attn"
+    title = f"the {geometry.lanes}-lane core: {what} on rows of up to {geometry.max_row} logits"
+    options = f"--lanes {geometry.lanes} --max-row {geometry.max_row}"
+    options += " --softmax-only" * geometry.softmax_only
+    return convert(name, core, *ports(core), title=title, options=options)
 
 
-def convert(top: str, design: Any, inputs: dict[str, Any], outputs: dict[str, Any]) -> str:
-    """A design in a module that has these ports, a clock and a reset."""
+def convert(
+    top: str,
+    design: Any,
+    inputs: dict[str, Any],
+    outputs: dict[str, Any],
+    *,
+    title: str,
+    options: str,
+) -> str:
+    """A design in a module that has these ports, a clock and a reset.
+
+    The file's head has its ``title``, and the ``options`` of the command that makes it.
+    """
     m = Module()
-    m.submodules[top.removeprefix("qiattn_")] = design
+    m.submodules[type(design).__name__.lower()] = design
     m.domains.sync = sync = ClockDomain()
     aclk, aresetn = Signal(name="aclk"), Signal(name="aresetn")
     m.d.comb += [sync.clk.eq(aclk), sync.rst.eq(~aresetn)]
@@ -76,5 +86,5 @@ def convert(top: str, design: Any, inputs: dict[str, Any], outputs: dict[str, An
         pins.append(pin := Signal(len(Value.cast(value)), name=name))
         m.d.comb += value.eq(pin) if name in inputs else pin.eq(value)
     # Source locations would put the generating machine's paths into the file.
-    text = _CLEARED_RAM.sub("", verilog.convert(m, name=top, ports=pins, emit_src=False))
-    return _ESCAPED_NAME.sub(lambda name: name[0].translate(_NO_BRACKETS), text)
+    text = verilog.convert(m, name=top, ports=pins, emit_src=False)
+    return netlist_text.finished(text, title, f"qiattn verilog {options} --name {top} -o {top}.v")

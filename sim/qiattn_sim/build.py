@@ -18,10 +18,8 @@ from qiattn_sim.elaborate import Design, elaborate
 
 _GLUE = Path(__file__).with_name("glue.cpp")
 GLUE_HEADER = _GLUE.with_suffix(".h")
-#: The Verilator warnings that generated Verilog is excused from, and why.
-WAIVERS = Path(qiattn_hw.__file__).with_name("waivers.vlt")
 # Verilator works on copies of these, so it can read nothing else of ours but the Verilog.
-_BESIDE_THE_VERILOG = (_GLUE, GLUE_HEADER, _GLUE.with_name("ddr.h"), WAIVERS)
+_BESIDE_THE_VERILOG = (_GLUE, GLUE_HEADER, _GLUE.with_name("ddr.h"))
 
 ENGINE = Design("engine", "engine", "qiattn_hw.engine.verilog", (), compile_s=60)
 
@@ -29,6 +27,7 @@ ENGINE = Design("engine", "engine", "qiattn_hw.engine.verilog", (), compile_s=60
 def core(geometry: Geometry) -> Design:
     """The core with this geometry."""
     name, title = f"core-{geometry.lanes}x{geometry.max_row}", f"{geometry.lanes}-lane core"
+    name += "-softmax" * geometry.softmax_only
     return Design(name, title, "qiattn_hw.verilog", (geometry,), compile_s=20)
 
 
@@ -69,12 +68,6 @@ def _compile(design: Design, verilog: Path, folder: Path) -> Built:
         command += ["-O3", "--x-assign", "fast", "--x-initial", "fast", "--no-timing"]
         command += ["-Wno-fatal", "--top-module", top, "--prefix", "Vtop", "-o", "core.so"]
         command += ["-CFLAGS", f"-fPIC -fvisibility=hidden -D{top}", "-LDFLAGS", "-shared"]
-        command += [
-            "-MAKEFLAGS",
-            f"{make_variables()} OPT_FAST=-O2",
-            WAIVERS.name,
-            "core.v",
-            _GLUE.name,
-        ]
+        command += ["-MAKEFLAGS", f"{make_variables()} OPT_FAST=-O2", "core.v", _GLUE.name]
         tools.run(command, cwd=folder, timeout_s=BUILD_TIMEOUT_S)
     return Built(folder / "obj_dir/core.so")

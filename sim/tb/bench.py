@@ -9,9 +9,10 @@ from cocotb.clock import Clock
 from cocotb.triggers import ClockCycles
 from cocotbext.axi import AxiLiteBus, AxiLiteMaster, AxiStreamBus, AxiStreamSink, AxiStreamSource
 
-from qiattn import fixed, registers, tile
+from qiattn import registers, tile
 from qiattn.diagnostics.stimulus import random_config, random_rows
 from qiattn.settings import quantise
+from qiattn_sim.package.vectors import reply_to
 
 #: Simulated time, at 10 ns a cycle.
 TIMEOUT = {"timeout_time": 5, "timeout_unit": "ms"}
@@ -130,14 +131,9 @@ class Bench(Ports):
         lengths, lanes = np.array(lengths), self.lanes
         rows = random_rows(self.rng, lengths) if rows is None else rows
         settings = quantise(config or random_config(self.rng))
-        probs, steps = fixed.run(rows, settings)
         request = [tile.pack(rows, lengths, settings, lanes)[: tile.HEADER_WORDS]]
-        reply = []
-        for row, prob, n, step in zip(rows, probs, lengths, steps, strict=True):
+        for row, n in zip(rows, lengths, strict=True):
             noise = self.rng.integers(0, 1 << 16, lanes - 1 + -n % lanes)
             request += [[n], noise[: lanes - 1], row[:n].view(np.uint16), noise[lanes - 1 :]]
-            status = tile.STATUS.encode(
-                steps=abs(step), reverse=settings.reverse, bad_logit=not (row < np.inf).all()
-            )
-            reply += [prob[:n].view(np.uint16), [0] * (-n % lanes), [status], [0] * (lanes - 1)]
-        return Tile(*(np.concatenate(parts).astype(np.uint16) for parts in (request, reply)))
+        reply = reply_to(rows, lengths, settings, lanes)
+        return Tile(np.concatenate(request).astype(np.uint16), reply)

@@ -1,4 +1,4 @@
-"""Builds a design with Verilator, and runs cocotb testbenches on it."""
+"""Builds a design with Verilator or Icarus, and runs cocotb testbenches on it."""
 
 import os
 from pathlib import Path
@@ -7,7 +7,7 @@ import pytest
 from cocotb_tools.runner import get_results, get_runner
 
 from qiattn_hw import tools
-from qiattn_sim.build import WAIVERS, make_variables
+from qiattn_sim.build import make_variables
 
 HERE = Path(__file__).parent
 BUILD = HERE.parents[1] / "build" / "sim"
@@ -21,19 +21,19 @@ def run_benches(monkeypatch, tmp_path):
     monkeypatch.setenv("MAKEFLAGS", f"{make_variables()} OPT_FAST=-O1")
     monkeypatch.syspath_prepend(HERE)
 
-    def run(name, top, verilog, benches, seed):
+    def run(name, top, verilog, benches, seed, simulator="verilator"):
         """Gives the counts of tests that ran and that failed."""
         folder = BUILD / name
         folder.mkdir(parents=True, exist_ok=True)
         source = folder / f"{top}.v"
         if not source.exists() or source.read_text() != verilog:
             source.write_text(verilog)
-        runner = get_runner("verilator")
+        runner, is_verilator = get_runner(simulator), simulator == "verilator"
         runner.build(
-            sources=[WAIVERS, HERE / "ports.vlt", source],
+            sources=[HERE / "ports.vlt", source] if is_verilator else [source],
             hdl_toplevel=top,
             build_dir=folder,
-            build_args=["--no-public-flat-rw", "-Wno-fatal"],
+            build_args=["--no-public-flat-rw", "-Wno-fatal"] if is_verilator else [],
             timescale=("1ns", "1ps"),
         )
         results = runner.test(

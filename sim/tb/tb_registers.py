@@ -26,6 +26,7 @@ async def identity_under_bus_stalls(dut):
         assert await bench.read(registers.GEOMETRY) == {
             "lanes": bench.lanes,
             "max_row": LONGEST_ROW,
+            "softmax_only": 0,
         }
         await bench.write(registers.IRQ_ENABLE, done=done)
         assert (await bench.read(registers.IRQ_ENABLE))["done"] == done

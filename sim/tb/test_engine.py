@@ -11,3 +11,8 @@ def test_engine(run_benches):
     ran, failed = run_benches("engine", TOP, verilog, BENCHES, seed=1)
     assert ran > 0
     assert failed == 0
+
+
+def test_no_output_is_unknown_on_icarus(run_benches):
+    verilog, benches = build.verilog(build.ENGINE).read_text(), ["tb_engine_unknowns"]
+    assert run_benches("engine-icarus", TOP, verilog, benches, seed=1, simulator="icarus") == (1, 0)

@@ -26,10 +26,12 @@ class Geometry:
     Attributes:
         lanes: logits in one beat of the streams: 1, 2, 4, 8 or 16.
         max_row: the longest row, at most 16,384.
+        softmax_only: leave out marking and the steps. A tile that asks for steps is a fault.
     """
 
     lanes: int = 8
     max_row: int = LONGEST_ROW
+    softmax_only: bool = attrs.field(default=False, converter=bool)
 
     def __attrs_post_init__(self) -> None:
         if type(self.lanes) is not int or self.lanes not in LANE_COUNTS:

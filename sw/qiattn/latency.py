@@ -20,18 +20,21 @@ class _Delays(NamedTuple):
     header: int
     maximum: int
     exponential: int
-    marking: int
-    share: int
-    recurrence: int
-    coefficients: int
     output: int
+    marking: int = 0
+    share: int = 0
+    recurrence: int = 0
+    coefficients: int = 0
 
     @classmethod
-    def of(cls, steps: int, lanes: int) -> "_Delays":
-        tree = (lanes - 1).bit_length()
+    def of(cls, steps: int, geometry: Geometry) -> "_Delays":
+        lanes, tree = geometry.lanes, (geometry.lanes - 1).bit_length()
+        header, maximum = HEADER_WORDS // lanes + 1, 3 + tree
+        if geometry.softmax_only:
+            return cls(header, maximum, exponential=21 + lanes, output=17)
         return cls(
-            header=HEADER_WORDS // lanes + 1,
-            maximum=3 + tree,
+            header,
+            maximum,
             exponential=24 + lanes,
             marking=10 + tree,
             share=35,
@@ -50,7 +53,7 @@ def tile_cycles(
     where the row waits for itself, for the row before it, and for room further on.
     """
     beats = _checked_beats(lengths, geometry)
-    d = _Delays.of(abs(steps), geometry.lanes)
+    d = _Delays.of(abs(steps), geometry)
     depth = geometry.buffer_beats
     held_back = zip(_blockers(beats, depth), _blockers(beats, depth + SLACK_BEATS), strict=True)
     # When each row's last beat enters each pass, and when it enters the ring. The long past
@@ -67,6 +70,10 @@ def tile_cycles(
         start = max(summed[-1] + 1, taken[-1] + d.maximum)
         summed.append(max(start + count, marked[near] - lead))
         start = max(marked[-1] + 1, summed[-1] + d.exponential)
+        if geometry.softmax_only:  # its third pass is its last
+            marked.append(start + count)
+            sent.append(start + count)
+            continue
         marked.append(max(start + count, sent[far] - far_lead))
         share = max(share + ROW_INTERVAL, marked[-1] + d.marking)
         # A row needs a free place in the ring, and then for that place to come round.
@@ -82,7 +89,7 @@ def serial_cycles(
 ) -> int:
     """The cycles if no two rows overlapped: a loose bound that is quick to find, for timeouts."""
     beats = _checked_beats(lengths, geometry)
-    return 4 * int(beats.sum()) + len(beats) * sum(_Delays.of(abs(steps), geometry.lanes))
+    return 4 * int(beats.sum()) + len(beats) * sum(_Delays.of(abs(steps), geometry))
 
 
 def _checked_beats(lengths: Sequence[int] | np.ndarray, geometry: Geometry) -> np.ndarray:

@@ -76,7 +76,11 @@ GEOMETRY = Register(
     0x08,
     "read",
     "how the core was built",
-    Fields(max_row=Field(0, 16, "the longest row"), lanes=Field(16, 8, "logits in a beat")),
+    Fields(
+        max_row=Field(0, 16, "the longest row"),
+        lanes=Field(16, 8, "logits in a beat"),
+        softmax_only=Field(24, 1, "1: it takes no steps"),
+    ),
 )
 CONTROL = Register(
     0x0C,

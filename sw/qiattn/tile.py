@@ -60,7 +60,10 @@ class Fault(enum.IntEnum):
 
 
 FAULT_CAUSES = {
-    Fault.BAD_HEADER: "the header has a wrong magic, version, kind, lane count, rule or no rows",
+    Fault.BAD_HEADER: (
+        "the header has a wrong magic, version, kind, lane count or rule, has no rows, "
+        "or asks a softmax-only core for steps"
+    ),
     Fault.BAD_LENGTH: "a row is empty, or longer than the core's longest",
     Fault.EARLY_END: "TLAST came before the last row's last beat",
     Fault.MISSING_END: "the last row's last beat had no TLAST",

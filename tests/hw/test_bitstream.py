@@ -23,7 +23,6 @@ from qiattn.errors import InputError, QiattnError
 from qiattn_hw import tools
 from qiattn_hw.bitstream import boards, handoff, wrapper
 from qiattn_hw.bitstream.__main__ import main
-from qiattn_sim.build import WAIVERS
 
 CORE, DMA, ENGINE, ENGINE_DMA = (cell.name for cell in design.CELLS)
 TOPS = {handoff.CORE_MODULE: "qiattn_core", handoff.ENGINE_MODULE: "qiattn_engine"}
@@ -283,7 +282,7 @@ def test_a_wrapper_passes_every_port_straight_through(modules, name, more):
 
 @pytest.mark.parametrize("name", TOPS)
 def test_a_wrapper_and_its_design_elaborate_as_verilog_2005(built, name):
-    command = [tools.find("verilator").path, "--lint-only", "-Wall", "+1364-2005ext+v", WAIVERS]
+    command = [tools.find("verilator").path, "--lint-only", "-Wall", "+1364-2005ext+v"]
     sources = [f"{name}.v", f"{TOPS[name]}.v"]
     assert set(sources) < set(built.calls("add_files")[0][-1].split())
     command += ["--top-module", name, *sources]

@@ -12,7 +12,7 @@ from qiattn_hw import layouts
 from qiattn_hw.flow.row_buffer import READ_LATENCY, RowBuffer
 
 DEPTH, ROWS_IN_FLIGHT = 8, 4
-# No antechamber; one smaller than the main memory; and one larger, which needs its own counter.
+# No slack queue; one smaller than the main memory; and one larger, which needs its own counter.
 each_slack = pytest.mark.parametrize("slack", [0, 2, 2 * DEPTH])
 
 

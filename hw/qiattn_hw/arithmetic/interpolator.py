@@ -51,7 +51,8 @@ class Interpolator(wiring.Component):
             if lane % _PORTS_PER_ROM == 0:
                 m.submodules[f"rom{lane // _PORTS_PER_ROM}"] = rom = Memory(
                     shape=self.entry.size,
-                    depth=len(words),
+                    # An unused argument still reads a word, so no simulator makes it unknown.
+                    depth=1 << table.argument_bits - cut,
                     init=words,
                     attrs={"rom_style": "block"},
                 )

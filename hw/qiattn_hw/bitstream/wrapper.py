@@ -52,11 +52,16 @@ def sources() -> dict[str, str]:
     """The Verilog of the core, the engine and their wrappers, by file name."""
     core, engine = Core(sizes=Sizes(geometry=GEOMETRY)), Engine()
     found = {}
-    for module, top, made, ports in (
-        (CORE_MODULE, verilog.TOP, core, verilog.ports(core)),
-        (ENGINE_MODULE, engine_verilog.TOP, engine, engine_verilog.ports(engine)),
+    for module, top, text, ports in (
+        (CORE_MODULE, verilog.TOP, verilog.generate(GEOMETRY), verilog.ports(core)),
+        (
+            ENGINE_MODULE,
+            engine_verilog.TOP,
+            engine_verilog.generate(),
+            engine_verilog.ports(engine),
+        ),
     ):
-        found[f"{top}.v"] = verilog.convert(top, made, *ports)
+        found[f"{top}.v"] = text
         found[f"{module}.v"] = _wrapper(module, top, _pins(ports))
     return found
 

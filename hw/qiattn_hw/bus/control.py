@@ -81,7 +81,9 @@ class Control(wiring.Component):
                     )
         for name, counter in self.registers.counters.items():
             total = Signal(r.COUNTER_BITS, name=name)
-            m.d.sync += total.eq(total + register(m, self.increments[name]))
+            # This has a reset too, so that nothing from before a reset is counted after it.
+            increment = Signal.like(self.increments[name])
+            m.d.sync += [increment.eq(self.increments[name]), total.eq(total + increment)]
             with m.If(self.commands.clear_counters):
                 m.d.sync += total.eq(0)
             words |= {counter.offset: total[:WORD_BITS], counter.offset + 4: total[WORD_BITS:]}

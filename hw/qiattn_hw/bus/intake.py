@@ -181,6 +181,7 @@ class Intake(wiring.Component):
             & (header.lanes == self.geometry.lanes)
             & header.rows.any()
             & header.rule.matches(*StopRule)
+            & ((header.steps == 0) if self.geometry.softmax_only else 1)
         )
 
     def _emit(self, m: Module, kept: Any) -> None:

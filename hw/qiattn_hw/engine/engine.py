@@ -12,7 +12,7 @@ from qiattn_hw.engine.datapath import Datapath
 from qiattn_hw.engine.intake import Intake
 from qiattn_hw.engine.memory.masters import PORTS, Masters
 from qiattn_hw.engine.replies import Replies
-from qiattn_hw.flow.pipeline import delay_flag, register
+from qiattn_hw.flow.pipeline import delay_flag
 
 _BLOCK_SHIFT = (BLOCK - 1).bit_length()
 
@@ -102,7 +102,7 @@ class Engine(wiring.Component):
             ),
             increments.cycles.eq(replies.busy),
             increments.bytes_read.eq(port_bytes * sum(each.valid for each in masters.arrivals)),
-            increments.bytes_written.eq(port_bytes * register(m, written.valid & written.ready)),
+            increments.bytes_written.eq(port_bytes * delay_flag(m, written.valid & written.ready)),
             increments.stalls.eq(out.valid & ~out.ready),
             increments.errors.eq(status.valid & status.p.any()),
         ]

@@ -91,11 +91,13 @@ class Intake(wiring.Component):
         m.d.comb += packets.ready.eq(~held | wanted)
         with m.If(packets.ready):
             m.d.sync += held.eq(packets.valid)
-        beat = register(m, packets.p.lanes.as_value(), enable=packets.ready)
-        tlast = register(m, packets.p.last, enable=packets.ready)
+        # What is not valid may be X in a simulator, and would spread from here to the addresses.
+        arrives = packets.valid & packets.ready
+        beat = register(m, packets.p.lanes.as_value(), enable=arrives)
+        tlast = register(m, packets.p.last, enable=arrives)
         # A write's data can be anything, so the magic number alone would be too weak a sign.
         offered = layouts.HEADER(Cat(packets.p.lanes, C(0, BEAT_BITS)))
-        looks_like_header = register(m, _is_ours(offered), enable=packets.ready)
+        looks_like_header = register(m, _is_ours(offered), enable=arrives)
 
         header = Signal(layouts.HEADER, reset_less=True)
         header_fault = self._decode(m, header)

@@ -4,7 +4,8 @@ from typing import Any
 
 from amaranth import C, Signal
 
-from qiattn_hw import verilog
+from qiattn.engine.formats import MOST_TOKENS, WIDTHS
+from qiattn_hw import netlist_text, verilog
 from qiattn_hw.bus.axi import HP_BITS
 from qiattn_hw.engine.engine import Engine
 
@@ -46,7 +47,9 @@ def ports(engine: Engine) -> tuple[dict[str, Any], dict[str, Any]]:
     return inputs, outputs
 
 
-def generate() -> str:
-    """The Verilog of module ``qiattn_engine``, in one self-contained text."""
+def generate(name: str = TOP) -> str:
+    """The Verilog of the engine, in one self-contained text."""
+    netlist_text.check_name(name)
     engine = Engine()
-    return verilog.convert(TOP, engine, *ports(engine))
+    title = f"the attention engine: heads of up to {max(WIDTHS)}, up to {MOST_TOKENS} tokens"
+    return verilog.convert(name, engine, *ports(engine), title=title, options="--engine")

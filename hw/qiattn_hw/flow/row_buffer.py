@@ -69,7 +69,7 @@ class RowBuffer(wiring.Component):
         arrived = count(m, self.input.valid, self._address_bits)
         write, lanes = self.input.valid, self.input.p.lanes
         if self.slack:
-            write, lanes = self._antechamber(m, platform, arrived)
+            write, lanes = self._slack_queue(m, platform, arrived)
         read_at = count(m, self.issue, self._address_bits)
         write_at = count(m, write, self._address_bits) if self.slack else arrived
         ports = {"depth": self.depth, "write": write, "write_at": write_at, "read_at": read_at}
@@ -102,7 +102,7 @@ class RowBuffer(wiring.Component):
         ]
         return m
 
-    def _antechamber(self, m: Module, platform: object, arrived: Any) -> tuple[Any, Any]:
+    def _slack_queue(self, m: Module, platform: object, arrived: Any) -> tuple[Any, Any]:
         """A FIFO ahead of the main memory. Side by side, the two would need a wide multiplexer."""
         m.submodules.main_credits = main = Credits(places=self.depth)
         pointer_bits = self._slack_bits + 1
@@ -117,5 +117,5 @@ class RowBuffer(wiring.Component):
         ]
         ports = {"write": self.input.valid, "write_at": arrived, "read_at": moved}
         waiting = ram(m, self.input.p.lanes, depth=self.slack, style="block", **ports)
-        check_read_once(m, platform, "antechamber", depth=self.slack, read=move, **ports)
+        check_read_once(m, platform, "slack queue", depth=self.slack, read=move, **ports)
         return delay_flag(m, move, READ_LATENCY), register(m, waiting)

@@ -39,6 +39,12 @@ class RowTables:
         """The last value of field ``name`` that a flow with an ``index`` field gave for ``row``."""
         return self.store(source.p[name], write=source.valid, write_at=source.p.index, read_at=row)
 
+    def recall_end(self, rows: Any, row: Any, end: Any) -> list[Any]:
+        """Assignments to ``end`` of all that the intake knew of how ``row`` ends."""
+        fields = {name: end.status[name] for name in ("reverse", "bad_logit", "fault")}
+        fields["ends_tile"] = end.ends_tile
+        return [field.eq(self.recall(rows, name, row)) for name, field in fields.items()]
+
     def count(self, event: Any) -> Any:
         """A count of rows: a row index, and one more bit to tell none waiting from all waiting."""
         return count(self._m, event, self.index_bits + 1)

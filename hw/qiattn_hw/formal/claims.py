@@ -12,7 +12,7 @@ from qiattn_hw.formal import axi
 from qiattn_hw.formal.ledger import balance, fixed_delay
 from qiattn_hw.passes.exponential import ExponentialPass
 from qiattn_hw.passes.marking import MarkingPass
-from qiattn_hw.passes.output import OutputPass
+from qiattn_hw.passes.output import SoftmaxOutputPass
 
 
 class Claims:
@@ -61,8 +61,10 @@ class Claims:
                 else (rows := self._blocks["intake"].rows).valid & (rows.p.fault == fault)
             )
 
-        idle = Signal(range(READ_LATENCY + OutputPass.LATENCY + 2))
-        overdue = idle == READ_LATENCY + OutputPass.LATENCY + 1
+        # A softmax-only core's last pass is the longer one, so the queue is proved for both.
+        longest = READ_LATENCY + SoftmaxOutputPass.LATENCY
+        idle = Signal(range(longest + 2))
+        overdue = idle == longest + 1
         with m.If(egress.room):
             m.d.sync += idle.eq(0)
         with m.Elif(~overdue):
@@ -105,7 +107,7 @@ class Claims:
             ("intake", "output"),
         ]
         order, levels = list(places), {}
-        # The antechamber must have had time to pass a row on before its ticket comes.
+        # The slack queue must have had time to pass a row on before its ticket comes.
         places["settled"] = delay_flag(m, places["marking"], READ_LATENCY + 1)
         for first, second in [*pairwise(order), *spans, ("settled", "coefficients")]:
             put, take = places[first], places[second]

@@ -59,7 +59,7 @@ def _buffer(name: str, source: str, ready: str, tickets: str, *also: str) -> tup
     bound = 13
     if name == "marked":
         bound = 16
-        writes += ("marked: the antechamber *",)
+        writes += ("marked: the slack queue *",)
     return (
         Proof(f"{name}-rows", keeps, tables, rows, (f"drain: {source} to {name}",)),
         Proof(f"{name}-writes", keeps, writes, (beats, reads[0]), (f"{name}: *",)),

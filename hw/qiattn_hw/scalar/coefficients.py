@@ -92,10 +92,6 @@ class Coefficients(wiring.Component):
             first.eq(register(m, second, enable=finished)),
             self.tickets.valid.eq(finished & marked),
             end.status.steps.eq(tables.recall(self.progress, "steps", row)),
-            end.ends_tile.eq(tables.recall(self.rows, "ends_tile", row)),
-            *(
-                end.status[name].eq(tables.recall(self.rows, name, row))
-                for name in ("reverse", "bad_logit", "fault")
-            ),
+            *tables.recall_end(self.rows, row, end),
         ]
         return m

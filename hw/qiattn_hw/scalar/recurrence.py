@@ -148,7 +148,8 @@ class Recurrence(wiring.Component):
 def _step(m: Module, lead: Any, marked: Any, share: Any) -> Any:
     """``marked + 2 * share * lead``, rounded, ``STEP_CYCLES - 1`` cycles later."""
     share_low, share_high = split(share)
-    # Cut here, the top term has the result's weight, so the drops on the way are the rounding.
+    # The product is summed in four parts, smallest first, and the sum loses low bits between parts.
+    # With ``lead`` split here, it loses just the bits that rounding the whole product would.
     cut = SHARE_FRAC - 1 - PORT_BITS
     lead_low, lead_high = split(lead, cut)
     terms = [

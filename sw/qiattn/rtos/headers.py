@@ -1,17 +1,15 @@
 """Usage: python -m qiattn.rtos.headers FOLDER. Writes the C headers from the Python definitions."""
 
-import enum
 import sys
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
 
 import numpy as np
 
-from qiattn import formats, geometry, latency, logits, registers, tables, tile
-from qiattn.bitfields import Fields
+from qiattn import formats, geometry, latency, logits, tables
 from qiattn.board import design, dma
+from qiattn.c_header import bit_fields, constants_of, core_registers, defines, guarded, tile_format
 from qiattn.engine import formats as engine_formats
 from qiattn.engine import latency as engine_latency
 from qiattn.engine import registers as engine_registers
@@ -21,7 +19,6 @@ from qiattn.fixed import lanes, scalars
 from qiattn.rtos import layout
 from qiattn.rtos.ring import DMA_BYTES_PER_CYCLE
 from qiattn.search import PAGE
-from qiattn.settings import StopRule
 
 
 def headers() -> dict[str, str]:
@@ -33,7 +30,7 @@ def headers() -> dict[str, str]:
         "qiattn_engine.h": _engine(),
         "qiattn_ring.h": _ring(),
     }
-    return {name: _guarded(name, lines) for name, lines in parts.items()}
+    return {name: guarded(name, lines) for name, lines in parts.items()}
 
 
 def write_headers(folder: Path) -> None:
@@ -44,12 +41,8 @@ def write_headers(folder: Path) -> None:
 
 
 def _tile() -> Iterator[str]:
-    yield from _defines("", {"LANES": design.LANES} | _constants(geometry))
-    yield from _defines("TILE_", _constants(tile))
-    yield from _fields("HEADER_", tile.HEADER)
-    yield from _fields("STATUS_", tile.STATUS)
-    yield from _defines("FAULT_", tile.Fault.__members__)
-    yield from _defines("RULE_", StopRule.__members__)
+    yield from defines("", {"LANES": design.LANES} | constants_of(geometry))
+    yield from tile_format()
     # The serial bound is linear in a row's beats and in the steps.
     core = geometry.Geometry(lanes=design.LANES)
     least, longer, stepped = (
@@ -57,47 +50,44 @@ def _tile() -> Iterator[str]:
         for beats, steps in ((1, 0), (2, 0), (1, 1))
     )
     serial = {"BEAT": longer - least, "STEP": stepped - least, "ROW": 2 * least - longer}
-    yield from _defines("SERIAL_CYCLES_PER_", serial)
+    yield from defines("SERIAL_CYCLES_PER_", serial)
 
 
 def _arithmetic() -> Iterator[str]:
-    numbers = _constants(formats) | _constants(lanes) | _constants(scalars)
+    numbers = constants_of(formats) | constants_of(lanes) | constants_of(scalars)
     del numbers["LONGEST_ROW"]  # in the tile's header
-    yield from _defines("", numbers | {"MASK_GAP": int(logits.MASK_GAP)})
+    yield from defines("", numbers | {"MASK_GAP": int(logits.MASK_GAP)})
     for name, table in (("EXPONENTIAL", tables.EXPONENTIAL), ("INVERSE_ROOT", tables.INVERSE_ROOT)):
         sizes = {"ARGUMENT_BITS": table.argument_bits, "FRACTION_BITS": table.fraction_bits}
         sizes |= {"DROP_BITS": table.drop_bits, "SEGMENTS": len(table.bases)}
-        yield from _defines(f"{name}_", sizes)
+        yield from defines(f"{name}_", sizes)
         for part, values in (("BASES", table.bases), ("SLOPES", table.slopes)):
             lines = textwrap.wrap(", ".join(map(str, values.tolist())), 90)
             yield " \\\n    ".join([f"#define QI_{name}_{part} {{", *lines, "}"])
 
 
 def _registers() -> Iterator[str]:
-    yield from _defines("CORE_", {"ADDRESS": design.CORE.address, "ID": registers.CORE_ID})
-    yield from _defines("CORE_", {"DMA_ADDRESS": design.CORE_DMA.address})
-    yield from _defines("CORE_VERSION_", registers.CORE_VERSION)
-    for name, register in registers.REGISTERS.items():
-        yield from _defines("REG_", {name: register.offset})
-        yield from _fields(f"{name}_", register.fields)
-    yield from _defines("DMA_", _constants(dma))
-    yield from _defines("DMA_", {"LENGTH_BITS": design.DMA_LENGTH_BITS})
-    yield from _defines("IRQ_", design.INTERRUPTS)
+    addresses = {"ADDRESS": design.CORE.address, "DMA_ADDRESS": design.CORE_DMA.address}
+    yield from defines("CORE_", addresses)
+    yield from core_registers()
+    yield from defines("DMA_", constants_of(dma))
+    yield from defines("DMA_", {"LENGTH_BITS": design.DMA_LENGTH_BITS})
+    yield from defines("IRQ_", design.INTERRUPTS)
 
 
 def _engine() -> Iterator[str]:
-    yield from _defines("ENGINE_", {"ADDRESS": design.ENGINE.address})
-    yield from _defines("ENGINE_", {"DMA_ADDRESS": design.ENGINE_DMA.address})
-    yield from _defines("ENGINE_", {"ID": engine_registers.ENGINE_ID})
-    yield from _defines("ENGINE_VERSION_", engine_registers.ENGINE_VERSION)
+    yield from defines("ENGINE_", {"ADDRESS": design.ENGINE.address})
+    yield from defines("ENGINE_", {"DMA_ADDRESS": design.ENGINE_DMA.address})
+    yield from defines("ENGINE_", {"ID": engine_registers.ENGINE_ID})
+    yield from defines("ENGINE_VERSION_", engine_registers.ENGINE_VERSION)
     for name in ("ID", "VERSION", "WINDOW_START", "WINDOW_STOP"):
-        yield from _defines("ENGINE_REG_", {name: getattr(engine_registers, name).offset})
+        yield from defines("ENGINE_REG_", {name: getattr(engine_registers, name).offset})
     sizes = {"BEAT": BEAT, "BLOCK": BLOCK, "PAGE": PAGE, "MOST_BYTES": tiles.MOST_BYTES}
-    yield from _defines("ENGINE_", sizes)
-    yield from _defines("ENGINE_KIND_", tiles.Kind.__members__)
-    yield from _defines("ENGINE_FAULT_", tiles.Fault.__members__)
-    yield from _fields("ENGINE_HEADER_", tiles.HEADER)
-    yield from _fields("ENGINE_DESCRIPTOR_", tiles.DESCRIPTOR)
+    yield from defines("ENGINE_", sizes)
+    yield from defines("ENGINE_KIND_", tiles.Kind.__members__)
+    yield from defines("ENGINE_FAULT_", tiles.Fault.__members__)
+    yield from bit_fields("ENGINE_HEADER_", tiles.HEADER)
+    yield from bit_fields("ENGINE_DESCRIPTOR_", tiles.DESCRIPTOR)
     layouts = [Layout(width) for width in engine_formats.WIDTHS]
     rows = ", ".join(f"{{{each.width}, {each.sure_bytes}, {each.page_bytes}}}" for each in layouts)
     yield f"#define QI_ENGINE_LAYOUTS {{{rows}}}"
@@ -106,21 +96,21 @@ def _engine() -> Iterator[str]:
     per_beat = engine_latency.WRITE_BEAT_CYCLES
     writing = {"WRITE": engine_latency.WRITE_CYCLES - per_beat}
     writing["BEAT"] = per_beat + BEAT // DMA_BYTES_PER_CYCLE
-    yield from _defines("ENGINE_CYCLES_PER_", writing)
+    yield from defines("ENGINE_CYCLES_PER_", writing)
     # The slowest head there is: the widest, with the largest group, whose settings all differ.
     width, most = max(engine_formats.WIDTHS), engine_formats.MOST_TOKENS
     steps = range(1 << tiles.SETTINGS["steps"].width)[-engine_formats.MOST_GROUP :]
     short, long = (
         engine_latency.head_cycles(tokens, tokens, width=width, steps=steps) for tokens in (1, most)
     )
-    yield from _defines("ENGINE_MOST_CYCLES_PER_", {"HEAD": short, "TOKEN": long // most + 1})
+    yield from defines("ENGINE_MOST_CYCLES_PER_", {"HEAD": short, "TOKEN": long // most + 1})
 
 
 def _ring() -> Iterator[str]:
     yield "#include <stdint.h>"
-    yield from _defines("RING_", _constants(layout))
-    yield from _defines("POLICY_", layout.Policy.__members__)
-    yield from _defines("OUTCOME_", layout.Outcome.__members__)
+    yield from defines("RING_", constants_of(layout))
+    yield from defines("POLICY_", layout.Policy.__members__)
+    yield from defines("OUTCOME_", layout.Outcome.__members__)
     for record in layout.RECORDS:
         yield "\ntypedef struct {"
         for name, kind, doc, length in record.members:
@@ -128,32 +118,6 @@ def _ring() -> Iterator[str]:
             yield f"    {c_type} {name}{f'[{length}]' if length else ''}; /* {doc} */"
         yield f"}} qi_{record.name};"
         yield f'_Static_assert(sizeof(qi_{record.name}) == {record.dtype.itemsize}, "layout");'
-
-
-def _constants(module: ModuleType) -> dict[str, int]:
-    """A module's public integer constants."""
-    return {
-        name: value
-        for name, value in vars(module).items()
-        if name.isupper() and not name.startswith("_") and type(value) is int
-    }
-
-
-def _defines(prefix: str, values: Mapping[str, int | enum.IntEnum]) -> Iterator[str]:
-    for name, value in values.items():
-        number = f"0x{value:X}u" if value >= 1 << 28 else f"{value:d}"
-        yield f"#define QI_{prefix}{name.upper()} {number}"
-
-
-def _fields(prefix: str, fields: Fields) -> Iterator[str]:
-    for name, field in fields.items():
-        yield from _defines(f"{prefix}{name.upper()}_", {"AT": field.offset, "BITS": field.width})
-
-
-def _guarded(name: str, lines: Iterator[str]) -> str:
-    guard = name.upper().replace(".", "_")
-    notice = "/* Generated by qiattn.rtos.headers. Do not edit. */"
-    return "\n".join([notice, f"#ifndef {guard}", f"#define {guard}", *lines, "#endif", ""])
 
 
 if __name__ == "__main__":

@@ -158,8 +158,8 @@ class Masters(wiring.Component):
             asked.append(offer(m, port.ar, address, wanted))
             m.d.comb += [
                 arrival.valid.eq(delay_flag(m, port.r.valid)),
-                arrival.p.data.eq(register(m, port.r.p.data)),
-                arrival.p.last.eq(register(m, port.r.p.last)),
+                arrival.p.data.eq(register(m, port.r.p.data, enable=port.r.valid)),
+                arrival.p.last.eq(register(m, port.r.p.last, enable=port.r.valid)),
             ]
             m.d.sync += still_open.eq(still_open + asked[-1] - (arrival.valid & arrival.p.last))
             busy.append(still_open.any())
