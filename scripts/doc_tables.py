@@ -4,11 +4,15 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from qiattn import registers, tile
 from qiattn.bitfields import Field, Fields
 from qiattn.engine import registers as engine_registers
 from qiattn.engine import tiles as engine_tiles
 from qiattn.rtos import layout
+from qiattn.settings import Settings
+from qiattn_sim.package.vectors import reply_to
 
 DOCS = Path(__file__).parents[1] / "docs"
 _REGION = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -52,7 +56,39 @@ def _record(record: layout.Record) -> str:
     return _table(["Offset", f"`qi_{record.name}`, {record.dtype.itemsize} bytes", "Meaning"], rows)
 
 
+def _worked_tile() -> str:
+    rows = np.array([[1, 2, 3, -np.inf, -np.inf], [0, -np.inf, 0, 0, 0]], np.float16)
+    lengths, settings = np.array([3, 5]), Settings._make([0] * len(Settings._fields))
+    packets = {
+        "Request": tile.pack(rows, lengths, settings, 4),
+        "Reply": reply_to(rows, lengths, settings, 4),
+    }
+    meanings = iter(
+        [
+            "4 lanes, 2 rows, kind 1, version 1, magic",
+            *["the rest of the header: no steps"] * 3,
+            "a row of 3",
+            "1, 2 and 3; the padding is ignored",
+            "a row of 5",
+            "0, -inf, 0 and 0",
+            "0 and padding, with TLAST",
+            "0.090, 0.245 and 0.665",
+            "its status: no fault",
+            "0.25, 0, 0.25 and 0.25",
+            "0.25",
+            "its status, with TLAST",
+        ]
+    )
+    lines = [
+        [name * (at == 0), f"`{beat[::-1].astype('>u2').tobytes().hex('_', 2)}`", next(meanings)]
+        for name, words in packets.items()
+        for at, beat in enumerate(words.reshape(-1, 4))
+    ]
+    return _table(["Packet", "`TDATA`", "Meaning"], lines)
+
+
 TABLES = {
+    "worked_tile": _worked_tile(),
     **{record.name: _record(record) for record in layout.RECORDS},
     "outcomes": _table(
         ["`outcome`", "Name", "Meaning"],
