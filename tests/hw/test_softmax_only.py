@@ -47,6 +47,10 @@ def test_random_tiles_equal_the_model_within_the_bound():
         assert cycles <= tile_cycles(lengths, 0, EIGHT) <= 1.1 * cycles
 
 
+def test_rows_of_1024_keep_the_lanes_busy():
+    assert 400 * 1024 / cycles_of(SimulatedCore(EIGHT), [1024] * 400) > 7.85
+
+
 @pytest.mark.parametrize("length", [1, 8, 4000])
 def test_a_receiver_that_stalls_loses_nothing(length):
     core, (request, due) = SimulatedCore(EIGHT), exchange([length] * 50, 1)

@@ -172,15 +172,15 @@ def test_it_says_when_nothing_was_marked(trained):
 
 @pytest.mark.parametrize("image", [(3, 32, 32), (1, 300, 251), None])
 def test_other_images_and_constituents_without_ids_train(tmp_path, image):
-    particles, labels = constituents(60)
+    particles, labels = constituents(240)
     particles[labels == 1, :, 1:3] *= 0.01  # with no ids, only its width tells a jet's label
     data = tmp_path / "jets.npz"
     np.savez(data, X=particles[..., :3], y=labels)
     if image:
-        images = np.zeros((60, *image), np.float32)
+        images = np.zeros((240, *image), np.float32)
         images[labels == 1, -1, -1, -1] = images[labels == 0, -1, 16, 16] = 1
-        data = write_hdf5(tmp_path / "jets.h5", columns(60) | {"X_jets": images})
-    options = ["--seeds=1", "--epochs=8", "--learning-rate=0.01", "--batch=8", "--json"]
+        data = write_hdf5(tmp_path / "jets.h5", columns(240) | {"X_jets": images})
+    options = ["--seeds=1", "--epochs=8", "--learning-rate=0.004", "--batch=8", "--json"]
     found = invoke("qvit", "train", data, *options, "-o", tmp_path / "run")
     scored = invoke("qvit", "eval", tmp_path / "run/quantum-0.pt", data, "--json")
     assert scored["auc"]["softmax"] == found["samples"][0]["test_auc"] > 0.9
