@@ -107,7 +107,7 @@ CASES = [
     Case("package: lanes", "package --lanes {} -o ip", (1, 8, 16)),
     Case("generate: tokens", _GENERATE, (4, 32, 320)),
     Case("generate on rtl: tokens", f"{_GENERATE} --backend rtl", (4, 32, 320)),
-    Case("generate on rtl's engine: tokens", f"{_GENERATE} --backend rtl --search", (4, 32, 320)),
+    Case("generate on rtl's engine: tokens", f"{_GENERATE} --backend rtl --search", (2, 4, 40)),
     Case("eval --search: tokens", f"eval {_SEARCHED} --context {{}}", (600, 800, 8000), _book),
     Case("eval of an encoder: passages", f"eval {_ENCODER} --windows {{}}", (8, 60, 600), _book),
     Case("eval: windows of 64", f"eval {_WINDOWS} {{}}", (4, 32, 320), _book),

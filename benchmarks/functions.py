@@ -94,8 +94,8 @@ def _step(tokens: int) -> Call:
     model = LlamaModel(LlamaConfig(**sizes, num_hidden_layers=2, vocab_size=99)).eval()
     qiattn.torch.enable(model.requires_grad_(False), search=qiattn.Search())
     ids = torch.randint(99, (1, tokens))
-    cache = model(ids).past_key_values
-    return partial(model, ids[:, :1], past_key_values=cache)
+    cache = model(ids).cache
+    return partial(model, ids[:, :1], cache=cache)
 
 
 def _distance(rows: int) -> Call:

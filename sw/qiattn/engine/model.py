@@ -1,5 +1,6 @@
 """Answers the engine's tiles in numpy: what the gateware must equal, bit for bit."""
 
+import struct
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,8 @@ from qiattn.engine.layout import BEAT, BLOCK, Layout
 from qiattn.engine.step import step
 from qiattn.engine.tiles import DESCRIPTOR, HEADER, SETTINGS, Kind
 from qiattn.errors import InputError
+
+_BEAT_COUNTS = 1 << DESCRIPTOR["beats"].width
 
 
 class Answer(NamedTuple):
@@ -50,8 +53,9 @@ def answer(request: np.ndarray, cache: np.ndarray) -> Answer:
 
 def _described(request: memoryview, at: int, cache_bytes: int) -> tuple[int, int]:
     """A descriptor's offset and bytes."""
-    fields = DESCRIPTOR.decode(int.from_bytes(request[at : at + BEAT], "little"))
-    offset, size = fields["offset"], fields["beats"] * BEAT
+    # An upload has one for every 128 bytes, and decoding them by name would take most of its time.
+    offset, beats = struct.unpack_from("<II", request, at) if at < len(request) else (0, 0)
+    size = beats % _BEAT_COUNTS * BEAT
     if not offset < offset + size <= cache_bytes:
         raise InputError("a descriptor is empty, or reaches past the cache")
     return offset, size
