@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from qiattn.torch.kernels.gpu.launch import Kernel, launch
 from qiattn.torch.kernels.gpu.shared import (
     ALIGNMENT,
     HIDDEN,
@@ -25,8 +26,6 @@ from qiattn.torch.kernels.gpu.shared import (
     channel_range,
     head_at,
     is_live,
-    kernel,
-    launch,
     least_marked,
     least_seen,
     padded,
@@ -73,7 +72,7 @@ def prefill(inputs: Inputs, out: Tensor) -> None:
     )
 
 
-@kernel
+@Kernel
 def _sum_values(
     value: tl.tensor,
     value_batch: tl.int64,
@@ -97,7 +96,7 @@ def _sum_values(
     tl.store(sums + program * width + channels, total, channels < width)
 
 
-@kernel
+@Kernel
 def _attend(
     query: tl.tensor,
     query_batch: tl.int64,

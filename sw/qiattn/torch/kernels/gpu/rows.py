@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from qiattn.torch.kernels.gpu.launch import Kernel, launch
 from qiattn.torch.kernels.gpu.shared import (
     ALIGNMENT,
     HIDDEN,
@@ -18,8 +19,6 @@ from qiattn.torch.kernels.gpu.shared import (
     gradient_terms,
     head_at,
     is_live,
-    kernel,
-    launch,
     least_marked,
     slope,
     walk,
@@ -48,7 +47,7 @@ def _run(logits: Tensor, table: Tensor, gradient: Tensor | None, by_row: Tensor 
     return out
 
 
-@kernel
+@Kernel
 def _kernel(
     logits: tl.tensor,
     table: tl.tensor,
