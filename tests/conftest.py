@@ -13,6 +13,9 @@ settings.register_profile("quick", max_examples=50, derandomize=True, deadline=N
 settings.register_profile("thorough", max_examples=2000, deadline=None)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
+# Two test processes share the cores. A thread that spins while it waits would stall the other.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 # Without a GPU, tests/gpu runs in Triton's interpreter. Triton reads this as it is imported,
 # and transformers imports it, so the setting must be made before any test is collected.
 if find_spec("triton"):

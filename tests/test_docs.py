@@ -71,8 +71,8 @@ def test_its_examples_run(page, tmp_path, monkeypatch, tiny_language_model):
     program, script = "\n".join(blocks(page, "python")), tmp_path / "example.py"
     script.write_text(program)
     if page == "docs/board.md":
-        for name in ("qiattn.bit", "qiattn.hwh"):
-            (tmp_path / name).touch()
+        write = "import pathlib, qiattn_sim.board.device as d; d.write_overlay(pathlib.Path())"
+        output_of(BOARD_PYTHON, "-c", write, cwd=tmp_path)
         output_of(BOARD_PYTHON, "-m", "qiattn_sim.board", "example", cwd=tmp_path)
     elif page == "docs/service.md":
         with serving(sys.executable, "-m", "qiattn", "serve", "--backend=rtl") as address:

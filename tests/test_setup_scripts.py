@@ -114,9 +114,9 @@ def test_what_cannot_be_installed_is_one_line(run, command, programs, advice):
 def test_the_demo_installs_its_share_and_the_tests_add_the_rest(run, tmp_path):
     for name in ("Makefile", "pyproject.toml", "constraints.txt"):
         shutil.copy(ROOT / name, tmp_path)
-    for name in ("scripts", ".venv", ".board"):
+    for name in ("scripts", ".venv", ".board", ".armhf"):
         (tmp_path / name).mkdir()
-    scripts = [f"scripts/{script.name}" for script in ROOT.glob("scripts/setup-*.sh")]
+    scripts = [f"scripts/{script.name}" for script in ROOT.glob("scripts/*.sh")]
     make_up(tmp_path, {"qiattn": "", "pytest": "", **dict.fromkeys(scripts, 'echo "$@"')})
 
     def installed_by(*arguments):

@@ -159,5 +159,5 @@ def test_the_prompt_fits_and_knows_where_its_fact_is(tiny_language_model, most):
 
 def test_the_picture_has_a_row_for_each_cache():
     tiles = [(1, [[1, 0], [1, 1]]), (2, [[0, 0]]), (1, [[1, 0, 1], [0, 0, 1]]), (2, [[0, 1, 1]])]
-    steps = [Step(cache, np.array(fetched, bool), 0, 0, 0) for cache, fetched in tiles]
+    steps = [Step(cache, 0, np.array(fetched, bool), 0, 0, 0) for cache, fetched in tiles]
     assert fetched_by_layer(steps).tolist() == [[0.75, 0.25], [0, 0.5]]

@@ -18,7 +18,14 @@ from qiattn.torch.huggingface.language_model import LanguageModel
         ("distilbert/distilgpt2", "float32"),
     ],
 )
-def test_it_copies_a_story_from_far_back_while_reading_little(name, dtype):
+def test_it_copies_a_story_from_far_back_while_reading_little(name, dtype, monkeypatch):
+    # Most processors take minutes over products in a half type. This rounds the same sums once.
+    linear = torch.nn.functional.linear
+
+    def widened(*tensors):
+        return linear(*(t if t is None else t.float() for t in tensors)).to(tensors[0].dtype)
+
+    monkeypatch.setattr(torch.nn.functional, "linear", widened)
     loaded = LanguageModel(name, Placement(dtype=dtype))
     story = loaded.token_ids(STORY)
     between = loaded.token_ids(" ".join(STORY.split()[::-1]))

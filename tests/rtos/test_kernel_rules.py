@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from qiattn.rtos.headers import write_headers
 from qiattn_hw import tools
 from qiattn_sim.rtos.build import ROOT, STRICT
 
@@ -89,7 +90,8 @@ def test_the_stand_in_keeps_the_real_kernels_rules(tmp_path):
     host, program = ROOT / "rtos/host", tmp_path / "rules"
     sources = [Path(__file__).with_name("kernel_rules.c"), host / "kernel.c"]
     command = ["gcc", "-std=gnu11", "-O2", *STRICT, "-DSTAND_IN", "-I", host, *sources]
-    tools.run([*command, "-o", program], timeout_s=120)
+    write_headers(tmp_path)
+    tools.run([*command, "-I", tmp_path, "-o", program], timeout_s=120)
     # AddressSanitizer warns once, under its process number, that it sees swapcontext.
     lines = tools.run([program], timeout_s=60).splitlines()
     trace = [line for line in lines if "makecontext/swapcontext" not in line]

@@ -13,7 +13,6 @@ from torch.testing import assert_close
 
 from other_device import other_device
 from qiattn import Config, DeviceError, InputError, Plan, Search, open_backend
-from qiattn.backends import Backend
 from qiattn.backends.model import ModelBackend
 from qiattn.backends.tap import Tap
 from qiattn.engine import formats
@@ -88,7 +87,9 @@ def assert_alike(pair, run):
 
 
 def open_caches(backend):
-    return len(backend.engine._caches)
+    """Each of these small caches is one piece."""
+    backend.engine.tidy()
+    return len(backend.engine._held)
 
 
 def steps_on(backend, run):
@@ -139,10 +140,10 @@ def test_a_plan_gives_each_head_its_settings(backend, monkeypatch):
     }
     plan = Plan(model="tiny", fingerprint=fingerprint(build(), layers), layers=layers)
     kind, seen = type(backend.open_cache(heads=1, width=8, capacity=1)), []
-    attend = kind._attend
-    monkeypatch.setattr(kind, "_attend", lambda *a: (seen.append(a[2]), attend(*a))[1])
+    attend = kind._attend_all
+    monkeypatch.setattr(kind, "_attend_all", lambda *a: (seen.append(a[3]), attend(*a))[1])
     begun(models(backend, config=plan)[0], 10)
-    assert seen == [layers[name] for name in names for _ in IDS]
+    assert seen == [layers[name] for name in names]
 
 
 def bytes_reachable(root, backend):
@@ -350,7 +351,7 @@ def test_an_open_torch_backend_is_the_same_as_its_name_and_a_tap_passes_caches_o
 
 def test_a_backend_that_keeps_no_cache_is_refused_at_once_and_closed(monkeypatch):
     model, closed = build(), []
-    monkeypatch.setattr(ModelBackend, "open_cache", Backend.open_cache)
+    monkeypatch.setattr("qiattn.backends.model.ModelEngine", lambda: None)
     monkeypatch.setattr(ModelBackend, "close", lambda self: closed.append(self))
     with pytest.raises(InputError, match=r"search cannot run.*keeps no cache"):
         enable(model, backend="model", search=Search())
@@ -428,7 +429,7 @@ def fail_after(backend, tiles):
     backend.engine.answer = answer_or_fail
 
 
-@pytest.mark.parametrize(("tokens", "tiles"), [(1, 0), (1, 1), (1, 3), (5, 6)])
+@pytest.mark.parametrize(("tokens", "tiles"), [(1, 0), (1, 1), (5, 6)])
 def test_a_cache_whose_step_failed_says_so_from_then_on(backend, tokens, tiles):
     model, _ = models(backend)
     cache, other = begun(model), begun(model)

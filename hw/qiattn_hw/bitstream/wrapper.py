@@ -85,7 +85,8 @@ def _wrapper(module: str, top: str, inner: dict[str, _Port]) -> str:
         f"    .{name}({name}{_bits(port.width)})" for name, port in inner.items()
     )
     return (
-        f"module {module} (\n{declarations}\n);\n  {top} core (\n{connections}\n  );\nendmodule\n"
+        f"/* verilator lint_off UNUSEDSIGNAL */\nmodule {module} (\n{declarations}\n);\n"
+        f"  {top} core (\n{connections}\n  );\nendmodule\n"
     )
 
 

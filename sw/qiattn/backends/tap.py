@@ -1,11 +1,13 @@
 """Looks at the rows that go through a backend."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from qiattn.backends.base import Backend, Counters, Result, Timings
 from qiattn.backends.cache import Cache
+from qiattn.backends.engine import Engine
 from qiattn.config import Config
 
 Observer = Callable[[np.ndarray, Config, Result], None]
@@ -34,6 +36,10 @@ class Tap(Backend):
     @property
     def simulated(self) -> bool:  # type: ignore[override]
         return self._backend.simulated
+
+    @property
+    def engine(self) -> Engine[Any] | None:  # type: ignore[override]
+        return self._backend.engine
 
     def open_cache(self, **sizes: int) -> Cache:
         """That of the backend behind the tap. The observers do not see its steps."""
