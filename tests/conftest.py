@@ -26,7 +26,6 @@ if find_spec("triton"):
 
 # `make quick` leaves out the tests that are marked slow. Every test under these paths is.
 SLOW_PATHS = (
-    "sim/tb/",
     "tests/backends/test_build_cache.py",
     "tests/backends/test_caches.py",
     "tests/backends/test_rtl.py",
@@ -69,7 +68,8 @@ def pytest_terminal_summary(terminalreporter):
     """Say when `make quick` outgrows its time. That depends on the machine, so nothing fails."""
     seconds = Counter()
     for report in chain.from_iterable(terminalreporter.stats.values()):
-        if isinstance(report, pytest.TestReport) and "slow" not in report.keywords:
+        is_ours = isinstance(report, pytest.TestReport) and report.nodeid.startswith("tests/")
+        if is_ours and "slow" not in report.keywords:
             seconds[report.nodeid] += report.duration
     if seconds.total() > QUICK_BUDGET_S:
         title = f"the quick tests took {seconds.total():.0f} s: mark some as slow"

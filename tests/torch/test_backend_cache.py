@@ -141,7 +141,7 @@ def test_a_plan_gives_each_head_its_settings(backend, monkeypatch):
     plan = Plan(model="tiny", fingerprint=fingerprint(build(), layers), layers=layers)
     kind, seen = type(backend.open_cache(heads=1, width=8, capacity=1)), []
     attend = kind._attend_all
-    monkeypatch.setattr(kind, "_attend_all", lambda *a: (seen.append(a[3]), attend(*a))[1])
+    monkeypatch.setattr(kind, "_attend_all", lambda _, *a: (seen.append(a[2]), attend(*a))[1])
     begun(models(backend, config=plan)[0], 10)
     assert seen == [layers[name] for name in names]
 
