@@ -72,11 +72,10 @@ def largest(dtype):
 
 
 def lengths_and_settings():
-    """Two query heads share each key/value head, as before: that number is compiled in."""
     for queries, keys in ((1, 1), (1, 16), (1, 5000), (2, 2), (16, 64), (333, 4096)):
-        attend(queries=queries, keys=keys, batch=3, configs=EVERY_SETTING, groups=4, window=16)
-        attend(queries=queries, keys=keys, configs=EVERY_SETTING[:2], causal=False, strided=True)
-        search(keys=keys, level=0.5, batch=3, configs=EVERY_SETTING, groups=4)
+        attend(queries=queries, keys=keys, batch=3, configs=EVERY_SETTING, groups=8, window=16)
+        attend(queries=queries, keys=keys, configs=EVERY_SETTING[:1], causal=False, strided=True)
+        search(keys=keys, level=0.5, batch=3, configs=EVERY_SETTING, groups=2)
         softmax(keys, configs=EVERY_SETTING[:1])
 
 

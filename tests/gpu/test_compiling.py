@@ -22,6 +22,6 @@ def test_every_kernel_compiles_fits_and_serves_all_lengths_and_settings():
         found = dict(zip(SHARED_BYTES, pool.map(compile_for, SHARED_BYTES), strict=True))
     for target, limit in SHARED_BYTES.items():
         modules = {name.split(".")[-2] for name, _ in found[target]["kernels"]}
-        assert modules == {"rows", "prefill", "parts", "join", "screen"}
+        assert modules == {"rows", "prefill", "decode", "screen"}
         assert [each for each in found[target]["kernels"] if each[1] > limit] == []
         assert found[target]["recompiled"] == 0

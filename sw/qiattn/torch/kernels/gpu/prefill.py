@@ -15,7 +15,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qiattn.torch.kernels.gpu.launch import Kernel, launch
 from qiattn.torch.kernels.gpu.shared import (
     ALIGNMENT,
     HIDDEN,
@@ -26,6 +25,8 @@ from qiattn.torch.kernels.gpu.shared import (
     channel_range,
     head_at,
     is_live,
+    kernel,
+    launch,
     least_marked,
     least_seen,
     padded,
@@ -72,7 +73,7 @@ def prefill(inputs: Inputs, out: Tensor) -> None:
     )
 
 
-@Kernel
+@kernel
 def _sum_values(
     value: tl.tensor,
     value_batch: tl.int64,
@@ -96,7 +97,7 @@ def _sum_values(
     tl.store(sums + program * width + channels, total, channels < width)
 
 
-@Kernel
+@kernel
 def _attend(
     query: tl.tensor,
     query_batch: tl.int64,

@@ -9,7 +9,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qiattn.torch.kernels.gpu.launch import Kernel, launch
 from qiattn.torch.kernels.gpu.shared import (
     ALIGNMENT,
     HIDDEN,
@@ -19,6 +18,8 @@ from qiattn.torch.kernels.gpu.shared import (
     gradient_terms,
     head_at,
     is_live,
+    kernel,
+    launch,
     least_marked,
     slope,
     walk,
@@ -47,7 +48,7 @@ def _run(logits: Tensor, table: Tensor, gradient: Tensor | None, by_row: Tensor 
     return out
 
 
-@Kernel
+@kernel
 def _kernel(
     logits: tl.tensor,
     table: tl.tensor,

@@ -1,7 +1,6 @@
-"""The search's first pass on a GPU: estimate every score from the codes.
+"""The search's first half on a GPU: estimate logits from the codes, and choose what to fetch.
 
-The estimate of a sure token is kept as +inf, so that it is always chosen. A program is one warp,
-so that nothing in it waits for another.
+The estimates are scores. That of a sure token is kept as +inf, so that it is always chosen.
 """
 
 import math
@@ -10,44 +9,53 @@ import triton
 import triton.language as tl
 
 from qiattn import search
-from qiattn.torch.kernels.gpu.launch import Kernel
-from qiattn.torch.kernels.gpu.shared import HIDDEN, LOWEST, amplitudes, padded, rows_at, scores
+from qiattn.torch.kernels.gpu.shared import (
+    HIDDEN,
+    LOWEST,
+    amplitudes,
+    channel_range,
+    kernel,
+    padded,
+    scores,
+)
 from qiattn.torch.kernels.gpu.step import (
     CODES_IN_WORD,
     KEYS,
-    MOST_SCREEN_PARTS,
+    MOST_PARTS,
     PAGE,
     SUMMARIES,
     are_seen,
-    notes_of,
     page_at,
     paged_rows,
     summary_size,
     take_team,
 )
 
+#: A part's share of Z is a maximum, a sum below it, and the tokens seen.
+SHARE = tl.constexpr(3)
 _SURE = tl.constexpr(math.inf)
+_LEAST_TOKENS = tl.constexpr(search.LEAST_TOKENS)
 _TRUSTED_DOUBT = tl.constexpr(search.TRUSTED_DOUBT)
 _MOST_DEVIATIONS = tl.constexpr(search.MOST_DEVIATIONS)
-# Padding is looked through this many tokens at a time, and sure tokens' keys are read so many.
-_SCAN, _SURE_ROWS = tl.constexpr(1024), tl.constexpr(16)
+# Padding is looked through this many tokens at a time.
+_SCAN = tl.constexpr(1024)
 
 
-@Kernel
+@kernel
 def estimate_part(
     query: tl.tensor,
     query_batch: tl.int64,
     query_head: tl.int64,
-    all_notes: tl.tensor,
-    room: tl.int32,
-    later_parts: tl.int32,
-    pages: tl.int32,
-    table: tl.tensor,
+    pages: tl.tensor,
     read_whole: tl.tensor,
     padding: tl.tensor,
     padding_batch: tl.int64,
+    estimates: tl.tensor,
+    doubts: tl.tensor,
+    shares: tl.tensor,
     parts: tl.int32,
-    part_pages: tl.int32,
+    blocks: tl.int32,
+    part_blocks: tl.int32,
     heads: tl.int32,
     groups: tl.int32,
     origin: tl.int32,
@@ -56,59 +64,72 @@ def estimate_part(
     unit: tl.tensor,
     width: tl.constexpr,
     value_width: tl.constexpr,
-    size: tl.constexpr,
+    block: tl.constexpr,
+    team_size: tl.constexpr,
 ) -> None:
-    """One part's estimates, each page's doubt, and the part's share of Z."""
-    team, part, member = tl.program_id(0) // parts, tl.program_id(0) % parts, tl.arange(0, size)
-    batch, group, queries = take_team(
-        (query, query_batch, query_head), team, member, heads, groups, width, size
+    """One part's estimates, each block's doubt, and the part's share of Z."""
+    part = tl.program_id(0) % parts
+    batch, group, row, is_member, queries = take_team(
+        query, query_batch, query_head, parts, heads, groups, width, team_size
     )
-    notes = notes_of(team, (all_notes, room, later_parts, pages), size, value_width)
     head, own_padding = batch * groups + group, batch * padding_batch - first
     searches = stop > 0 if read_whole is None else tl.load(read_whole + head) == 0
     opening = _first_live(first, stop, padding, own_padding)
 
-    z = tl.zeros([size], tl.float32)
-    top, n = z + LOWEST, tl.zeros([], tl.int32)
-    for page in range(part * part_pages, tl.minimum((part + 1) * part_pages, pages)):
-        token, places = origin + page * PAGE, tl.arange(0, PAGE) + page * PAGE
-        at = notes.estimates + places[:, None] * size + member[None, :]
+    z = tl.zeros([team_size], tl.float32)
+    top, n = z + LOWEST, z
+    for index in range(part * part_blocks, tl.minimum((part + 1) * part_blocks, blocks)):
+        token, places = origin + index * block, index * block + tl.arange(0, block)
         seen = are_seen(origin + places, first, stop, padding, own_padding)
-        live = tl.sum(seen.to(tl.int32))
-        n += live
-        is_coded = searches & (live == PAGE) & (token + PAGE < stop)
+        page = token // PAGE * PAGE + tl.arange(0, PAGE)
+        is_whole = tl.min(are_seen(page, first, stop, padding, own_padding).to(tl.int32)) == 1
+        is_coded = searches & is_whole & (token // PAGE < (stop - 1) // PAGE)
+        is_sure = seen & (~is_coded | (origin + places == opening))
+        score, doubt = tl.full([team_size, block], HIDDEN, tl.float32), tl.zeros_like(z)
         if is_coded:
             summary = page_at(
-                table, SUMMARIES, head, token, True, summary_size(width, value_width), tl.float32
+                pages, SUMMARIES, head, token, summary_size(width, value_width), tl.float32
             )
-            score, doubt = _estimates(queries, summary, unit, width)
-            is_opening = (origin + places == opening)[:, None]
-            tl.store(at, tl.where(is_opening, _SURE, score))
-            tl.store(notes.doubts + page * size + member, doubt)
-            score -= (tl.maximum(doubt - _TRUSTED_DOUBT, 0.0) / unit)[None, :]
-            top, z = _add(top, z, tl.where(is_opening, HIDDEN, score), unit)
-        else:
-            tl.store(at, tl.where(seen, _SURE, HIDDEN)[:, None])
-            tl.store(notes.doubts + page * size + member, 0.0)
-        if searches & (live > 0) & (~is_coded | (token == opening)):
-            last = tl.minimum(token + tl.where(is_coded, 1, PAGE), stop)
-            for start in range(token, last, _SURE_ROWS):
-                tokens = start + tl.arange(0, _SURE_ROWS)
-                is_sure = are_seen(tokens, first, last, padding, own_padding)
-                keys = paged_rows(table, KEYS, head, tokens, is_sure, width, queries.dtype)
-                exact = scores(rows_at(keys, is_sure, width), queries, None)
-                top, z = _add(top, z, tl.where(is_sure[:, None], exact, HIDDEN), unit)
-    share = notes.shares + part * size + member
-    tl.store(share, top)
-    tl.store(share + MOST_SCREEN_PARTS * size, z)
-    tl.store(share + 2 * MOST_SCREEN_PARTS * size, n.to(tl.float32))
+            score, doubt = _estimates(queries, summary, token, unit, width, block)
+        tl.store(
+            estimates + row[:, None] * blocks * block + places,
+            tl.where(is_sure[None, :], _SURE, score),
+            is_member[:, None],
+        )
+        tl.store(doubts + row * blocks + index, doubt, is_member)
+
+        score -= (tl.maximum(doubt - _TRUSTED_DOUBT, 0.0) / unit)[:, None]
+        if searches & (tl.max(is_sure.to(tl.int32)) == 1):
+            keys = paged_rows(pages, KEYS, head, token, is_sure, width, queries.dtype)
+            score = tl.where(is_sure[None, :], scores(queries, keys, None), score)
+        new_top = tl.maximum(top, tl.max(score, 1))
+        fade, u = amplitudes(top, new_top, unit), amplitudes(score, new_top[:, None], unit)
+        top, z, n = new_top, z * fade * fade + tl.sum(u * u, 1), n + tl.sum(seen.to(tl.float32))
+    share = shares + (row * parts + part) * SHARE
+    tl.store(share, top, is_member)
+    tl.store(share + 1, z, is_member)
+    tl.store(share + 2, n, is_member)
 
 
 @triton.jit
-def _add(top: tl.tensor, z: tl.tensor, score: tl.tensor, unit: tl.tensor) -> tl.tuple:
-    new_top = tl.maximum(top, tl.max(score, 0))
-    squares = amplitudes(score, new_top[None, :], 2 * unit)
-    return new_top, z * amplitudes(top, new_top, 2 * unit) + tl.sum(squares, 0)
+def bounds(
+    shares: tl.tensor,
+    row: tl.tensor,
+    is_member: tl.tensor,
+    parts: tl.tensor,
+    level: tl.tensor,
+    unit: tl.tensor,
+) -> tl.tuple:
+    """Each row's largest trusted estimate, and how far from it a logit must reach to be fetched."""
+    part = tl.arange(0, MOST_PARTS)[None, :]
+    share = shares + (row[:, None] * parts + part) * SHARE
+    exists = is_member[:, None] & (part < parts)
+    tops = tl.load(share, exists, LOWEST)
+    top = tl.max(tops, 1)
+    fade = amplitudes(tops, top[:, None], unit)
+    z = tl.sum(tl.load(share + 1, exists, 0.0) * fade * fade, 1)
+    tokens = tl.maximum(tl.sum(tl.load(share + 2, exists, 0.0), 1), _LEAST_TOKENS)
+    return top, tl.log(z * level / tokens)
 
 
 @triton.jit
@@ -119,39 +140,32 @@ def _first_live(
     if padding is not None:
         start, found = first, stop
         while (start < stop) & (found == stop):
-            tokens = start + tl.arange(0, _SCAN)
-            seen = are_seen(tokens, first, stop, padding, own_padding)
-            found = tl.min(tl.where(seen, tokens, stop))
+            columns = start + tl.arange(0, _SCAN)
+            found = tl.min(
+                tl.where(are_seen(columns, first, stop, padding, own_padding), columns, stop)
+            )
             start += _SCAN
     return found
 
 
 @triton.jit
 def _estimates(
-    queries: tl.tensor, summary: tl.tensor, unit: tl.tensor, width: tl.constexpr
+    queries: tl.tensor,
+    summary: tl.tensor,
+    token: tl.tensor,
+    unit: tl.tensor,
+    width: tl.constexpr,
+    block: tl.constexpr,
 ) -> tl.tuple:
-    """The scores of a page's coded keys by token and member, and each member's doubt."""
-    size: tl.constexpr = queries.shape[0]
-    words: tl.constexpr = padded(width) // CODES_IN_WORD
-    word = tl.arange(0, words)[None, :]
-    at = summary + 2 * width + word * PAGE + tl.arange(0, PAGE)[:, None]
-    packed = tl.load(at, word < width // CODES_IN_WORD, 0.0).to(tl.uint32, bitcast=True)
-    channels, wide = tl.arange(0, padded(width)), queries.to(tl.float32)
+    """The scores of a block's coded keys, and their doubt."""
+    channels, wide = channel_range(width), queries.to(tl.float32)
     base = tl.sum(wide * tl.load(summary + channels, channels < width, 0.0)[None, :], 1)
     cells = wide * tl.load(summary + width + channels, channels < width, 0.0)[None, :]
-    spread = tl.sqrt(tl.sum(cells * cells, 1))
-
-    # Converting each code to a float would take longer than reading the keys. But in bits 8 and 9
-    # of a float16, a code is already the number code / 65536. One shift puts two codes there.
-    shift = 2 * tl.arange(0, 8)[None, :, None]
-    packed = packed[:, None, :]
-    pairs = (packed << tl.maximum(8 - shift, 0)) >> tl.maximum(shift - 8, 0) & 0x03000300
-    halves = tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16))
-    codes = tl.reshape(halves.to(tl.float16, bitcast=True), [PAGE, padded(width)])
-    # Scaled to fit float16, the cells keep 11 bits: plenty beside the codes' own error.
-    cells = (cells * tl.where(spread > 0, 1 / spread, 0.0)[:, None]).to(tl.float16)
-    by_shift = tl.permute(tl.reshape(cells, [size, 2 * words, 8]), [2, 1, 0])
-    coded = tl.dot(codes, tl.reshape(by_shift, [padded(width), size]))
-    deviation = spread * (unit * 12**-0.5)
-    doubt = deviation * tl.minimum(deviation, _MOST_DEVIATIONS)
-    return base[None, :] + coded * (65536 * spread)[None, :], doubt
+    word = tl.arange(0, padded(width) // CODES_IN_WORD)[:, None, None]
+    at = summary + 2 * width + word * PAGE + (token % PAGE + tl.arange(0, block))[None, None, :]
+    words = tl.load(at, word < width // CODES_IN_WORD, 0.0).to(tl.int32, bitcast=True)
+    codes = (words >> 2 * tl.arange(0, CODES_IN_WORD)[None, :, None]) & 3
+    # The product rounds its inputs to 11 bits, which is nothing beside the codes' own error.
+    coded = tl.dot(cells, tl.reshape(codes, [padded(width), block]).to(tl.float32))
+    variance = tl.sum(cells * cells, 1) * (unit * unit / 12)
+    return base[:, None] + coded, tl.minimum(variance, _MOST_DEVIATIONS * tl.sqrt(variance))

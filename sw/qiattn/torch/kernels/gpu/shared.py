@@ -1,10 +1,11 @@
-"""What the GPU's kernels have in common: the closed form, logits, and rows in memory.
+"""What the GPU's kernels have in common: the closed form, logits, and how they are launched.
 
 A kernel keeps each logit as a *score*: the product of a query and a key, or under soft-capping its
 hyperbolic tangent. The logit is ``unit`` times the score. Scores lose their maximum before they
 are scaled, so the largest amplitude is exactly 1 however large the logits are.
 """
 
+import inspect
 import math
 from collections.abc import Callable
 from types import FunctionType
@@ -20,39 +21,50 @@ from qiattn.torch.kernels import closed_form
 from qiattn.torch.kernels.closed_form import Head
 
 #: Strides are passed in units of this many elements, so the compiler knows that rows are aligned.
-_ALIGNMENT = 8
-ALIGNMENT = tl.constexpr(_ALIGNMENT)
+ALIGNMENT = tl.constexpr(8)
 GAP = tl.constexpr(MASK_GAP)
 HIDDEN = tl.constexpr(-math.inf)
 #: The maximum of no scores. With -inf, the difference of two such maxima would be NaN.
 LOWEST = tl.constexpr(-3e38)
 #: A bound on what is marked is lowered by this factor, so that rounding cannot hide a marked key.
 MARGIN = tl.constexpr(0.99)
-HALF_LOG2_E = tl.constexpr(0.5 / math.log(2))
+_HALF_LOG2_E = tl.constexpr(0.5 / math.log(2))
 _TABLE_WIDTH = tl.constexpr(len(Head._fields))
 
-
-def for_triton(function: Callable[..., Any], names: dict[str, Any]) -> Any:
-    """A function of plain arithmetic, for use in kernels. It joins ``names``, its new globals.
-
-    Triton looks up a function's callees and annotations there, and takes only its own.
-    """
-    names |= {"tl": tl, "Any": tl.tensor}
-    names[function.__name__] = triton.jit(FunctionType(function.__code__, names))
-    return names[function.__name__]
+# Triton looks up a function's callees and annotations in its globals, and takes only its own there.
+_closed_form_globals = {**vars(closed_form), "tl": tl, "Any": tl.tensor}
 
 
-_closed_form = dict(vars(closed_form))
-least_marked = for_triton(closed_form.least_marked, _closed_form)
-walk = for_triton(closed_form.walk, _closed_form)
-blend = for_triton(closed_form.blend, _closed_form)
-gradient_terms = for_triton(closed_form.gradient_terms, _closed_form)
-slope = for_triton(closed_form.slope, _closed_form)
+def _for_triton(function: Callable[..., Any]) -> Any:
+    copy = FunctionType(function.__code__, _closed_form_globals)
+    _closed_form_globals[function.__name__] = triton.jit(copy)
+    return _closed_form_globals[function.__name__]
+
+
+least_marked = _for_triton(closed_form.least_marked)
+walk = _for_triton(closed_form.walk)
+blend = _for_triton(closed_form.blend)
+gradient_terms = _for_triton(closed_form.gradient_terms)
+slope = _for_triton(closed_form.slope)
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """``triton.jit``, but with one compiled kernel for all values of the integer arguments."""
+    parameters = inspect.signature(function).parameters.values()
+    integers = [each.name for each in parameters if each.annotation in (tl.int32, tl.int64)]
+    return triton.jit(function, do_not_specialize=integers)
+
+
+def launch(function: Any, programs: int, *arguments: Any, **options: Any) -> None:
+    """Queue a kernel on the current stream of the first argument's device."""
+    if programs:
+        with torch.cuda.device_of(arguments[0]):
+            function[(programs,)](*arguments, enable_fp_fusion=True, **options)
 
 
 def aligned(tensor: Tensor) -> tuple[Tensor, int, int, int]:
     """A ``[batch, heads, tokens, width]`` tensor, copied if need be, and its outer strides."""
-    unit = _ALIGNMENT
+    unit = ALIGNMENT.value
     batch, head, token, channel = tensor.stride()
     if channel != 1 or (batch | head | token) % unit or tensor.data_ptr() % 16:
         tensor = tensor.clone(memory_format=torch.contiguous_format)
@@ -131,7 +143,7 @@ def scores(query: tl.tensor, key: tl.tensor, cap_scale: tl.tensor) -> tl.tensor:
 @triton.jit
 def amplitudes(score: tl.tensor, top: tl.tensor, unit: tl.tensor) -> tl.tensor:
     """``u``, for scores whose maximum is ``top``."""
-    return tl.exp2((score - top) * (unit * HALF_LOG2_E))
+    return tl.exp2((score - top) * (unit * _HALF_LOG2_E))
 
 
 @triton.jit
