@@ -106,6 +106,8 @@ def test_a_slow_point_times_out(in_process, monkeypatch):
 @pytest.mark.parametrize(("victim", "message"), [("sweep", "Aborted"), ("worker", "worker died")])
 def test_ctrl_c_and_a_dead_worker_lose_nothing(victim, message):
     command = [sys.executable, "-m", "qiattn", "sweep", *SLOW, "-o", "run"]
+    # A shell starts a background job, which this test may be in, with Ctrl-C ignored.
+    command = ["env", "--default-signal=INT", *command]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, process_group=0) as process:
         worker = first_sample()["worker"]
         if victim == "sweep":
