@@ -105,7 +105,10 @@ def _trace(table: _Table, count: int | None) -> Trace:
         return trace_cells.seconds(cells, lines, unit, usual, table.separator)
 
     for line, row in table.rows:
-        own = [trace_cells.count(row.get(name, ""), line) for name in _SIZES]
+        own = (
+            trace_cells.count(row.get("prompt_tokens", ""), line),
+            trace_cells.count(row.get("new_tokens", ""), line),
+        )
         if 0 in own:
             failed += 1
             continue
@@ -149,13 +152,14 @@ def _csv(lines: Iterator[str], heading_line: int, separator: str, names: list[st
 
     def rows() -> Iterator[tuple[int, dict[str, str]]]:
         for row in reader:
-            line, cells = heading_line + reader.line_num, [cell.strip() for cell in row]
-            if any(cells[len(names) :]):
+            line = heading_line + reader.line_num
+            if len(row) > len(names) and "".join(row[len(names) :]).strip():
                 raise InputError(
                     f"line {line}: it has more cells than headings, when split at {separator!r}"
                 )
-            if any(cells):
-                yield line, {role: "".join(cells[at : at + 1]) for role, at in columns.items()}
+            if "".join(row).strip():
+                row += [""] * (len(names) - len(row))
+                yield line, {role: row[at].strip() for role, at in columns.items()}
 
     return _Table({role: _plain(names[at]) for role, at in columns.items()}, separator, rows())
 
