@@ -63,6 +63,7 @@ def test_a_trace_reads_the_same_however_it_was_saved(saved, content):
         ("time_s,time_ms\n1,1\n", "two columns for time"),
         ("time_s\n1\nsoon\n", "line 3: 'soon' is not a time"),
         ("time_s\nnan\n", "not a time"),
+        ('time_s\n0.5\n"1 2,345.5"\n', "not a time"),
         ("time_s\n0,5\n", "more cells than headings"),
         ('time_ms\n"1,500"\n', "decimals or thousands"),
         ("time_s,new_tokens\n1,0\n", "no requests, but for 1 that failed"),

@@ -88,7 +88,6 @@ def assert_alike(pair, run):
 
 def open_caches(backend):
     """Each of these small caches is one piece."""
-    backend.engine.tidy()
     return len(backend.engine._held)
 
 

@@ -105,10 +105,7 @@ def _trace(table: _Table, count: int | None) -> Trace:
         return trace_cells.seconds(cells, lines, unit, usual, table.separator)
 
     for line, row in table.rows:
-        own = (
-            trace_cells.count(row.get("prompt_tokens", ""), line),
-            trace_cells.count(row.get("new_tokens", ""), line),
-        )
+        own = [trace_cells.count(row.get(name, ""), line) for name in _SIZES]
         if 0 in own:
             failed += 1
             continue
@@ -152,14 +149,13 @@ def _csv(lines: Iterator[str], heading_line: int, separator: str, names: list[st
 
     def rows() -> Iterator[tuple[int, dict[str, str]]]:
         for row in reader:
-            line = heading_line + reader.line_num
-            if len(row) > len(names) and "".join(row[len(names) :]).strip():
+            line, cells = heading_line + reader.line_num, [cell.strip() for cell in row]
+            if any(cells[len(names) :]):
                 raise InputError(
                     f"line {line}: it has more cells than headings, when split at {separator!r}"
                 )
-            if "".join(row).strip():
-                row += [""] * (len(names) - len(row))
-                yield line, {role: row[at].strip() for role, at in columns.items()}
+            if any(cells):
+                yield line, {role: "".join(cells[at : at + 1]) for role, at in columns.items()}
 
     return _Table({role: _plain(names[at]) for role, at in columns.items()}, separator, rows())
 

@@ -116,9 +116,7 @@ def _decimal_mark(cells: Sequence[str], lines: Sequence[int], separator: str) ->
 
 
 def _number(cell: str, line: int, mark: str) -> float:
-    plain = cell.replace("." if mark == "," else ",", "").replace(mark, ".")
-    if not plain.replace(".", "").isdecimal():  # most cells need no search for spaces
-        plain = _SPACES.sub("", plain)
+    plain = _SPACES.sub("", cell).replace("." if mark == "," else ",", "").replace(mark, ".")
     try:
         # Whole numbers stay exact: a float cannot hold the nanoseconds since 1970.
         number = int(plain) if plain.isdecimal() and len(plain) < 30 else float(plain)
